@@ -1,0 +1,2 @@
+//! The boundary.
+#![no_std]
