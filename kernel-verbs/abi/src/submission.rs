@@ -1,0 +1,297 @@
+//! The submission ring: a context's sends and receives, in program order.
+//!
+//! A request fills one 64-byte slot with four words of head and four of payload. A longer payload
+//! goes on in the next slots, seven words each, after their stamps.
+
+use core::cell::Cell;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::ring::stamp;
+use crate::shared::{LINE_WORDS, Lines, Word, word_from};
+use crate::verbs::{Opcode, SendFlags, Sge};
+use crate::{Handle, RingMemory};
+
+/// The most scatter/gather entries in one request.
+pub const MAX_SGE: u32 = 32;
+/// The most inline bytes in one request.
+pub const MAX_INLINE: u32 = 1024;
+/// The most payload words in one request.
+pub const MAX_PAYLOAD_WORDS: usize = MAX_INLINE as usize / 8;
+/// The fewest slots in a ring: the longest request must fit.
+pub const MIN_SLOTS: u32 = 32;
+/// The most slots in a ring.
+pub const MAX_SLOTS: u32 = 1 << 16;
+/// The bit of an identifier that the proxy keeps for itself. Guests leave it zero.
+pub const RESERVED_ID_BIT: u64 = 1 << 63;
+
+/// In a head's `opcode`: a receive on the QP that `queue` names.
+pub const RECEIVE: Opcode = Opcode(30);
+/// In a head's `opcode`: a receive on the shared receive queue that `queue` names.
+pub const SHARED_RECEIVE: Opcode = Opcode(31);
+
+const HEAD_WORDS: usize = 4;
+
+/// The fixed part of a request.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Head {
+    /// The operation, in five bits.
+    pub opcode: Opcode,
+    /// Options, in five bits.
+    pub flags: SendFlags,
+    /// Inline bytes, or else scatter/gather entries, in 14 bits.
+    pub count: u32,
+    /// The QP or shared receive queue.
+    pub queue: Handle,
+    /// Comes back in the completion.
+    pub id: u64,
+    /// The remote address; on UD the address handle with the QP number above it; for a bind the
+    /// window's start.
+    pub target: u64,
+    /// The remote key; on UD the Q_Key; for a bind the new key.
+    pub key: u32,
+    /// Immediate data, the key to invalidate, or the access of a bind.
+    pub immediate: u32,
+}
+
+impl Head {
+    /// Words of operands before the list: compare or addend, then swap, for an atomic; the window
+    /// with the region above it, then the length, for a bind.
+    #[inline(always)]
+    pub fn operand_words(&self) -> usize {
+        if self.opcode.is_atomic() || self.opcode == Opcode::BIND_WINDOW { 2 } else { 0 }
+    }
+
+    /// Words that follow the head.
+    #[inline(always)]
+    pub fn payload_words(&self) -> usize {
+        let count = self.count as usize;
+        let inline = self.flags.contains(SendFlags::INLINE);
+        self.operand_words() + if inline { count.div_ceil(8) } else { 2 * count }
+    }
+
+    /// Slots that the request fills.
+    #[inline(always)]
+    pub fn slots(&self) -> u64 {
+        match self.payload_words().checked_sub(LINE_WORDS - HEAD_WORDS + 1) {
+            None => 1,
+            Some(beyond) => 2 + (beyond / (LINE_WORDS - 1)) as u64,
+        }
+    }
+
+    #[inline(always)]
+    fn first_word(&self, stamp: u8) -> u64 {
+        u64::from(stamp)
+            | u64::from(self.opcode.0 & 31) << 8
+            | u64::from(self.flags.bits() & 31) << 13
+            | u64::from(self.count & 0x3fff) << 18
+            | u64::from(self.queue.bits) << 32
+    }
+
+    #[inline(always)]
+    fn decode([first, id, target, keys]: [u64; HEAD_WORDS]) -> Self {
+        Self {
+            opcode: Opcode((first >> 8) as u8 & 31),
+            flags: SendFlags::from_bits_retain((first >> 13) as u8 & 31),
+            count: first as u32 >> 18,
+            queue: Handle { bits: (first >> 32) as u32 },
+            id,
+            target,
+            key: keys as u32,
+            immediate: (keys >> 32) as u32,
+        }
+    }
+}
+
+/// The scatter/gather entry that two payload words hold.
+#[inline(always)]
+pub fn decode_sge([address, rest]: [u64; 2]) -> Sge {
+    Sge { address, length: rest as u32, lkey: (rest >> 32) as u32 }
+}
+
+/// The guest's end.
+pub struct Producer<M> {
+    memory: RingMemory<M>,
+    order: u32,
+    staged: Cell<u64>,
+    published: Cell<u64>,
+    room_ends: Cell<u64>,
+    /// The first word of the first staged request: storing it publishes them all.
+    withheld: Cell<u64>,
+}
+
+impl<M: Lines> Producer<M> {
+    /// Starts on zeroed `memory`.
+    pub fn new(memory: RingMemory<M>) -> Self {
+        let slots = memory.slots.count();
+        Self {
+            memory,
+            order: slots.ilog2(),
+            staged: Cell::new(0),
+            published: Cell::new(0),
+            room_ends: Cell::new(slots),
+            withheld: Cell::new(0),
+        }
+    }
+
+    /// Whether `slots` more are free.
+    #[inline(always)]
+    pub fn has_room(&self, slots: u64) -> bool {
+        let end = self.staged.get() + slots;
+        end <= self.room_ends.get() || {
+            self.room_ends.set(self.memory.consumed() + self.memory.slots.count());
+            end <= self.room_ends.get()
+        }
+    }
+
+    /// Writes a request, which the proxy sees after [`publish`](Self::publish).
+    ///
+    /// The caller has found room, and `fill` writes exactly the payload that `head` announces.
+    #[inline(always)]
+    pub fn stage(&self, head: &Head, fill: impl FnOnce(&mut Payload<'_, M>)) {
+        let position = self.staged.get();
+        let first = head.first_word(stamp(position, self.order));
+        let line = self.memory.slots.line(position);
+        line[1].store(head.id, Relaxed);
+        line[2].store(head.target, Relaxed);
+        line[3].store(u64::from(head.key) | u64::from(head.immediate) << 32, Relaxed);
+        let mut payload = Payload { producer: self, line, position, next: HEAD_WORDS };
+        fill(&mut payload);
+        self.staged.set(payload.position + 1);
+        if position == self.published.get() {
+            self.withheld.set(first);
+        } else {
+            line[0].store(first, Relaxed);
+        }
+    }
+
+    /// Shows the proxy all staged requests at once. Returns whether there were any.
+    #[inline(always)]
+    pub fn publish(&self) -> bool {
+        let (first, end) = (self.published.get(), self.staged.get());
+        if first == end {
+            return false;
+        }
+        self.memory.slots.line(first)[0].store(self.withheld.get(), Release);
+        self.published.set(end);
+        true
+    }
+}
+
+/// Writes the payload of one request straight into the ring.
+pub struct Payload<'a, M: Lines> {
+    producer: &'a Producer<M>,
+    line: &'a [M::Word; LINE_WORDS],
+    position: u64,
+    next: usize,
+}
+
+impl<M: Lines> Payload<'_, M> {
+    /// Appends an operand.
+    #[inline(always)]
+    pub fn word(&mut self, word: u64) {
+        if self.next >= LINE_WORDS {
+            self.position += 1;
+            self.line = self.producer.memory.slots.line(self.position);
+            self.line[0].store(stamp(self.position, self.producer.order).into(), Relaxed);
+            self.next = 1;
+        }
+        self.line[self.next].store(word, Relaxed);
+        self.next += 1;
+    }
+
+    /// Appends a scatter/gather entry.
+    #[inline(always)]
+    pub fn sge(&mut self, sge: Sge) {
+        self.word(sge.address);
+        self.word(u64::from(sge.length) | u64::from(sge.lkey) << 32);
+    }
+
+    /// Appends inline data, padded to a whole word.
+    #[inline(always)]
+    pub fn bytes(&mut self, bytes: &[u8]) {
+        for chunk in bytes.chunks(8) {
+            self.word(word_from(chunk));
+        }
+    }
+}
+
+/// A slot that no correct guest writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Malformed {
+    /// A stamp of neither this lap nor the last.
+    Stamp {
+        /// What the slot held.
+        found: u8,
+        /// This lap's stamp.
+        expected: u8,
+    },
+    /// A payload of this many words, over [`MAX_PAYLOAD_WORDS`].
+    Length(usize),
+}
+
+/// The proxy's end. It trusts nothing in the ring, and reads each word once.
+pub struct Consumer<M> {
+    memory: RingMemory<M>,
+    order: u32,
+    position: u64,
+}
+
+impl<M: Lines> Consumer<M> {
+    /// Starts at the first slot of `memory`.
+    pub fn new(memory: RingMemory<M>) -> Self {
+        Self { order: memory.slots.count().ilog2(), memory, position: 0 }
+    }
+
+    /// The number of slots.
+    pub fn capacity(&self) -> u64 {
+        self.memory.slots.count()
+    }
+
+    /// Whether the next slot has changed since the last lap.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        let found = self.memory.slots.line(self.position)[0].load(Relaxed) as u8;
+        found != stamp(self.position, self.order).wrapping_sub(1)
+    }
+
+    /// Copies out the next request, with its payload at the start of `payload`.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        payload: &mut [u64; MAX_PAYLOAD_WORDS],
+    ) -> Result<Option<Head>, Malformed> {
+        let mut line = self.memory.slots.line(self.position);
+        let first = line[0].load(Acquire);
+        let (found, expected) = (first as u8, stamp(self.position, self.order));
+        if found == expected.wrapping_sub(1) {
+            return Ok(None);
+        } else if found != expected {
+            return Err(Malformed::Stamp { found, expected });
+        }
+        let head = Head::decode([
+            first,
+            line[1].load(Relaxed),
+            line[2].load(Relaxed),
+            line[3].load(Relaxed),
+        ]);
+        let length = head.payload_words();
+        let mut next = HEAD_WORDS;
+        for word in payload.get_mut(..length).ok_or(Malformed::Length(length))? {
+            if next >= LINE_WORDS {
+                self.position += 1;
+                line = self.memory.slots.line(self.position);
+                next = 1;
+            }
+            *word = line[next].load(Relaxed);
+            next += 1;
+        }
+        self.position += 1;
+        Ok(Some(head))
+    }
+
+    /// Gives the slots taken so far back to the guest.
+    #[inline(always)]
+    pub fn release(&self) {
+        self.memory.set_consumed(self.position);
+    }
+}

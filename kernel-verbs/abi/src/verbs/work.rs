@@ -1,0 +1,163 @@
+//! Work requests and their completions.
+
+use super::QpType;
+
+/// Every UD receive begins with this many bytes of room for the global route header.
+pub const GRH_BYTES: usize = 40;
+
+wire_enum! {
+    /// The operation of a request on a send queue (`ibv_wr_opcode`).
+    pub struct Opcode(u8) {
+        WRITE = 0, "WRITE";
+        WRITE_WITH_IMMEDIATE = 1, "WRITE with immediate";
+        SEND = 2, "SEND";
+        SEND_WITH_IMMEDIATE = 3, "SEND with immediate";
+        READ = 4, "READ";
+        COMPARE_SWAP = 5, "compare-and-swap";
+        FETCH_ADD = 6, "fetch-and-add";
+        LOCAL_INVALIDATE = 7, "local invalidate";
+        BIND_WINDOW = 8, "bind window";
+        SEND_WITH_INVALIDATE = 9, "SEND with invalidate";
+    }
+}
+
+impl Opcode {
+    /// Whether `transport` has this operation.
+    #[inline]
+    pub const fn runs_on(self, transport: QpType) -> bool {
+        match self {
+            Self::SEND | Self::SEND_WITH_IMMEDIATE => true,
+            Self::WRITE
+            | Self::WRITE_WITH_IMMEDIATE
+            | Self::LOCAL_INVALIDATE
+            | Self::BIND_WINDOW => !matches!(transport, QpType::UD),
+            Self::READ | Self::COMPARE_SWAP | Self::FETCH_ADD | Self::SEND_WITH_INVALIDATE => {
+                matches!(transport, QpType::RC)
+            }
+            _ => false,
+        }
+    }
+
+    /// Whether this is a SEND or a WRITE, whose data may travel inline.
+    #[inline]
+    pub const fn carries_data(self) -> bool {
+        self.0 <= Self::SEND_WITH_IMMEDIATE.0 || self.0 == Self::SEND_WITH_INVALIDATE.0
+    }
+
+    /// Whether this is one of the two atomics.
+    #[inline]
+    pub const fn is_atomic(self) -> bool {
+        matches!(self, Self::COMPARE_SWAP | Self::FETCH_ADD)
+    }
+}
+
+wire_flags! {
+    /// Options of a request on a send queue (`ibv_send_flags`).
+    pub struct SendFlags(u8) {
+        /// Start only after earlier READs and atomics have finished.
+        const FENCE = 1;
+        /// Give a completion on success too.
+        const SIGNALLED = 1 << 1;
+        /// Wake a receiver that waits for solicited completions.
+        const SOLICITED = 1 << 2;
+        /// Copy the data at the post.
+        const INLINE = 1 << 3;
+    }
+}
+
+wire_enum! {
+    /// The outcome of a work request (`ibv_wc_status`).
+    pub struct WcStatus(u8) {
+        SUCCESS = 0, "success";
+        LOCAL_LENGTH_ERROR = 1, "local length error";
+        LOCAL_QP_OPERATION_ERROR = 2, "local QP operation error";
+        LOCAL_PROTECTION_ERROR = 4, "local protection error";
+        FLUSHED = 5, "flushed";
+        WINDOW_BIND_ERROR = 6, "memory window bind error";
+        BAD_RESPONSE = 7, "bad response";
+        LOCAL_ACCESS_ERROR = 8, "local access error";
+        REMOTE_INVALID_REQUEST = 9, "remote invalid request";
+        REMOTE_ACCESS_ERROR = 10, "remote access error";
+        REMOTE_OPERATION_ERROR = 11, "remote operation error";
+        RETRY_EXCEEDED = 12, "transport retries exceeded";
+        RNR_RETRY_EXCEEDED = 13, "receiver-not-ready retries exceeded";
+        REMOTE_ABORTED = 16, "aborted by the peer";
+        FATAL_ERROR = 19, "fatal error";
+        RESPONSE_TIMEOUT = 20, "response timeout";
+        GENERAL_ERROR = 21, "general error";
+    }
+}
+
+wire_enum! {
+    /// The operation that completed (`ibv_wc_opcode`).
+    pub struct WcOpcode(u8) {
+        SEND = 0, "SEND";
+        WRITE = 1, "WRITE";
+        READ = 2, "READ";
+        COMPARE_SWAP = 3, "compare-and-swap";
+        FETCH_ADD = 4, "fetch-and-add";
+        BIND_WINDOW = 5, "bind window";
+        LOCAL_INVALIDATE = 6, "local invalidate";
+        RECEIVE = 128, "receive";
+        RECEIVE_WRITE_IMMEDIATE = 129, "receive of a WRITE with immediate";
+    }
+}
+
+wire_flags! {
+    /// Facts about a completed receive (`ibv_wc_flags`).
+    pub struct WcFlags(u8) {
+        /// The first 40 bytes of the buffer hold a GRH.
+        const GRH = 1;
+        /// `immediate` holds immediate data.
+        const WITH_IMMEDIATE = 1 << 1;
+        /// `immediate` holds the key that the sender invalidated.
+        const WITH_INVALIDATE = 1 << 3;
+        /// The sender may have asked for an event. Devices that cannot tell set it on every receive.
+        const SOLICITED = 1 << 7;
+    }
+}
+
+wire_struct! {
+    /// One piece of local memory (`ibv_sge`).
+    pub struct Sge {
+        /// The guest's own virtual address.
+        pub address: u64,
+        /// The length in bytes.
+        pub length: u32,
+        /// The local key of a region that covers it.
+        pub lkey: u32,
+    }
+}
+
+/// A work completion (`ibv_wc`).
+///
+/// On failure only `id`, `status`, `vendor_error` and `qp_number` mean anything.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct WorkCompletion {
+    /// The request's identifier.
+    pub id: u64,
+    /// The outcome.
+    pub status: WcStatus,
+    /// The operation.
+    pub opcode: WcOpcode,
+    /// Facts about a receive.
+    pub flags: WcFlags,
+    /// The sender's service level (UD).
+    pub sl: u8,
+    /// Bytes received or read, with the 40 bytes of the GRH on UD.
+    pub byte_len: u32,
+    /// Immediate data or an invalidated key, in the machine's byte order; see `flags`.
+    pub immediate: u32,
+    /// The device's own code for a failure.
+    pub vendor_error: u32,
+    /// The local QP.
+    pub qp_number: u32,
+    /// The sender's QP (UD).
+    pub source_qp: u32,
+    /// The sender's LID (UD).
+    pub slid: u16,
+    /// The index of the P_Key.
+    pub pkey_index: u16,
+    /// The low bits of the LID that the sender addressed (UD).
+    pub dlid_path_bits: u8,
+}

@@ -1,0 +1,259 @@
+//! What the proxy asks of an RDMA device.
+//!
+//! The proxy calls a device from one thread, and no call may wait on a guest or a peer.
+//!
+//! The proxy guarantees:
+//! - Every id names a live object, and the objects of one call share a context.
+//! - Nothing is destroyed while a QP, SRQ, region, window or address handle depends on it, except
+//!   a region under a bound window, and a region or address handle that a posted request names.
+//! - A QP leaves its multicast groups before it is destroyed, and a context is empty when closed.
+//! - Flags hold known bits only. Depths and list lengths are within [`Device::describe`]'s limits.
+//! - A posted request suits its QP's transport, capacity and last requested state.
+//!
+//! Everything else comes from an untrusted guest: keys, addresses, lengths, attribute values, masks,
+//! port numbers, and how many requests are outstanding.
+
+mod request;
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+pub use kernel_verbs_abi::verbs::*;
+pub use request::{Bind, Data, PostRefusal, SendList, SendRequest, Target};
+
+pub use crate::mapping::Mapping;
+pub use crate::slab::Slab;
+
+macro_rules! ids {
+    ($($(#[$meta:meta])* $name:ident)*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub u32);
+    )*};
+}
+
+ids! {
+    /// A guest, as the proxy numbers them: small, and reused once all its contexts are closed.
+    GuestId
+    /// A device's name for a context.
+    ContextId
+    /// A device's name for a protection domain.
+    PdId
+    /// A device's name for a memory region.
+    MrId
+    /// A device's name for a memory window.
+    MwId
+    /// A device's name for a completion queue.
+    CqId
+    /// A device's name for a queue pair.
+    QpId
+    /// A device's name for a shared receive queue.
+    SrqId
+    /// A device's name for an address handle.
+    AhId
+    /// The proxy's name for a CQ, QP or SRQ, by which a device reports on it.
+    Cookie
+}
+
+/// A failed verb. Both fields reach the guest, so the hint holds no host address.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{hint} ({errno:?})")]
+pub struct Error {
+    /// The kind of failure.
+    pub errno: Errno,
+    /// The offending value, and what to do next.
+    pub hint: String,
+}
+
+impl Error {
+    /// A failure of kind `errno`.
+    pub fn new(errno: Errno, hint: impl Into<String>) -> Self {
+        Self { errno, hint: hint.into() }
+    }
+
+    /// An `EINVAL`.
+    pub fn invalid(hint: impl Into<String>) -> Self {
+        Self::new(Errno::EINVAL, hint)
+    }
+}
+
+/// The result of a verb.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A new memory region.
+#[derive(Clone, Copy, Debug)]
+pub struct Registered {
+    /// The region.
+    pub mr: MrId,
+    /// Its local key.
+    pub lkey: u32,
+    /// Its remote key.
+    pub rkey: u32,
+}
+
+/// What a queue pair is made of. Only requests flagged as signalled complete on success.
+#[derive(Clone, Copy, Debug)]
+pub struct QpInit {
+    /// Its transport.
+    pub transport: QpType,
+    /// Where sends complete.
+    pub send_cq: CqId,
+    /// Where receives complete.
+    pub recv_cq: CqId,
+    /// Its shared receive queue.
+    pub srq: Option<SrqId>,
+    /// The least that its queues must hold.
+    pub capacity: QpCapacity,
+    /// Names it in events.
+    pub cookie: Cookie,
+}
+
+/// What an asynchronous event is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    /// The whole device.
+    Device,
+    /// A port, by number.
+    Port(u8),
+    /// A completion queue.
+    Cq(Cookie),
+    /// A queue pair.
+    Qp(Cookie),
+    /// A shared receive queue.
+    Srq(Cookie),
+}
+
+/// An asynchronous event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event {
+    /// The context that receives it.
+    pub context: ContextId,
+    /// What happened.
+    pub kind: EventKind,
+    /// To what.
+    pub subject: Subject,
+}
+
+/// What [`Device::progress`] adds to. It never names an object that has been destroyed.
+#[derive(Debug, Default)]
+pub struct Progress {
+    /// CQs that may hold completions. A CQ must appear at least once after each new completion or
+    /// overrun; the proxy then polls until a poll comes back short, though perhaps much later.
+    pub ready_cqs: Vec<Cookie>,
+    /// Guests whose memory a peer's WRITE or atomic changed, if the device can tell.
+    pub touched_guests: Vec<GuestId>,
+    /// Asynchronous events.
+    pub events: Vec<Event>,
+    /// Set if the device did work, or has more that it could do at once.
+    pub busy: bool,
+}
+
+/// A completion queue overran or failed, and is of no further use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Overrun;
+
+/// An RDMA device. Each method that has a namesake in libibverbs behaves like it.
+pub trait Device: Send {
+    /// Its identity and limits.
+    fn describe(&self) -> DeviceAttr;
+    /// Whether registered memory counts against the locked-memory limit.
+    fn locks_memory(&self) -> bool;
+    /// How many objects of all kinds are alive, contexts included.
+    fn object_count(&self) -> usize;
+
+    /// Opens a context. Contexts of one guest share their port addresses.
+    fn open(&mut self, guest: GuestId) -> Result<ContextId>;
+    /// Closes a context, and releases whatever a failed destruction left in it.
+    fn close(&mut self, context: ContextId);
+    /// The state of a port.
+    fn query_port(&mut self, context: ContextId, port: u8) -> Result<PortAttr>;
+    /// An entry of a port's GID table. An unused one is all zeros, not an error.
+    fn query_gid(&mut self, context: ContextId, port: u8, index: u32) -> Result<GidEntry>;
+    /// An entry of a port's P_Key table, in the machine's byte order.
+    fn query_pkey(&mut self, context: ContextId, port: u8, index: u32) -> Result<u16>;
+
+    /// Allocates a protection domain.
+    fn alloc_pd(&mut self, context: ContextId) -> Result<PdId>;
+    /// Frees a protection domain.
+    fn dealloc_pd(&mut self, pd: PdId) -> Result<()>;
+    /// Registers `memory` under the address `iova`, which has the same offset in its page.
+    fn register(
+        &mut self,
+        pd: PdId,
+        memory: Mapping,
+        iova: u64,
+        access: Access,
+    ) -> Result<Registered>;
+    /// Deregisters a region. After success the device never touches its memory again.
+    fn deregister(&mut self, mr: MrId) -> Result<()>;
+    /// Allocates a type 2 memory window, and returns its first key too.
+    fn alloc_window(&mut self, pd: PdId) -> Result<(MwId, u32)>;
+    /// Frees a memory window, bound or not.
+    fn dealloc_window(&mut self, mw: MwId) -> Result<()>;
+
+    /// Creates a completion queue of at least `depth` entries.
+    fn create_cq(&mut self, context: ContextId, depth: u32, cookie: Cookie) -> Result<CqId>;
+    /// Resizes a completion queue, keeping its completions.
+    fn resize_cq(&mut self, cq: CqId, depth: u32) -> Result<()>;
+    /// Destroys a completion queue.
+    fn destroy_cq(&mut self, cq: CqId) -> Result<()>;
+
+    /// Creates a queue pair, and returns its number too.
+    fn create_qp(&mut self, pd: PdId, init: &QpInit) -> Result<(QpId, u32)>;
+    /// Changes a queue pair. After a move to reset, its old requests touch no memory.
+    fn modify_qp(&mut self, qp: QpId, attr: &QpAttr, mask: QpAttrMask) -> Result<()>;
+    /// A queue pair's state and attributes.
+    fn query_qp(&mut self, qp: QpId) -> Result<QpAttr>;
+    /// Destroys a queue pair. After success its requests touch no memory.
+    fn destroy_qp(&mut self, qp: QpId) -> Result<()>;
+    /// Adds a UD queue pair to a multicast group that it is not in.
+    fn attach_multicast(&mut self, qp: QpId, gid: Gid, lid: u16) -> Result<()>;
+    /// Removes a UD queue pair from a multicast group that it is in.
+    fn detach_multicast(&mut self, qp: QpId, gid: Gid, lid: u16) -> Result<()>;
+
+    /// Creates a shared receive queue, with its limit off.
+    fn create_srq(&mut self, pd: PdId, max_wr: u32, max_sge: u32, cookie: Cookie) -> Result<SrqId>;
+    /// Arms the limit event.
+    fn set_srq_limit(&mut self, srq: SrqId, limit: u32) -> Result<()>;
+    /// A shared receive queue's sizes and limit.
+    fn query_srq(&mut self, srq: SrqId) -> Result<SrqAttr>;
+    /// Destroys a shared receive queue.
+    fn destroy_srq(&mut self, srq: SrqId) -> Result<()>;
+
+    /// Creates an address handle.
+    fn create_ah(&mut self, pd: PdId, address: &AddressAttr) -> Result<AhId>;
+    /// Destroys an address handle.
+    fn destroy_ah(&mut self, ah: AhId) -> Result<()>;
+
+    /// Posts `list` in order, and stops at the first request that it refuses. Inline data is
+    /// copied before the call returns. The work done inside the call is small and bounded.
+    fn post_send(&mut self, qp: QpId, list: &SendList) -> std::result::Result<(), PostRefusal>;
+    /// Posts one receive. A full queue is `ENOMEM`.
+    fn post_receive(&mut self, qp: QpId, id: u64, sges: &[Sge]) -> std::result::Result<(), Errno>;
+    /// Posts one receive on a shared receive queue. A full queue is `ENOMEM`.
+    fn post_shared_receive(
+        &mut self,
+        srq: SrqId,
+        id: u64,
+        sges: &[Sge],
+    ) -> std::result::Result<(), Errno>;
+    /// Moves completions to the start of `into`, and returns how many.
+    fn poll_cq(
+        &mut self,
+        cq: CqId,
+        into: &mut [WorkCompletion],
+    ) -> std::result::Result<usize, Overrun>;
+
+    /// Does a bounded slice of work, fairly among guests, and reports. The proxy calls it on every
+    /// turn of its loop, so with nothing to do it costs nanoseconds, however many objects exist.
+    fn progress(&mut self, progress: &mut Progress);
+    /// Makes sure that later completions make [`event_source`](Self::event_source) readable, and
+    /// returns when a timer needs `progress` next. The proxy calls `progress` before it blocks.
+    fn prepare_to_sleep(&mut self) -> Option<Duration>;
+    /// A descriptor, fixed for the device's life, that is readable while it has events to collect.
+    fn event_source(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+    /// Collects, without blocking, what made the event source readable. `progress` reports it.
+    fn collect_events(&mut self) {}
+}

@@ -1,0 +1,142 @@
+//! Checked send requests, in the proxy's own memory.
+
+use super::{Access, AhId, Errno, MrId, MwId, Opcode, SendFlags, Sge};
+
+/// The binding of a memory window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bind {
+    /// The window.
+    pub window: MwId,
+    /// The region under it.
+    pub region: MrId,
+    /// Where it starts.
+    pub address: u64,
+    /// Its length in bytes.
+    pub length: u64,
+    /// Its new key.
+    pub rkey: u32,
+    /// What peers may do through it.
+    pub access: Access,
+}
+
+/// What a request acts on. The variant always suits the opcode and the transport.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// A connected SEND, or a local invalidation.
+    None,
+    /// A WRITE or READ.
+    Memory {
+        /// The peer's address.
+        address: u64,
+        /// The peer's key.
+        rkey: u32,
+    },
+    /// An atomic.
+    Atomic {
+        /// The peer's address.
+        address: u64,
+        /// The peer's key.
+        rkey: u32,
+        /// The value to compare with, or to add.
+        compare_add: u64,
+        /// The value to swap in.
+        swap: u64,
+    },
+    /// A SEND on UD.
+    Datagram {
+        /// The way to the destination.
+        ah: AhId,
+        /// The destination QP.
+        qpn: u32,
+        /// Its Q_Key.
+        qkey: u32,
+    },
+    /// A bind.
+    Window(Bind),
+}
+
+/// A request for a send queue, without its local data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SendRequest {
+    /// Comes back in the completion.
+    pub id: u64,
+    /// The operation.
+    pub opcode: Opcode,
+    /// Options. `INLINE` is set exactly when the data is [`Data::Inline`].
+    pub flags: SendFlags,
+    /// Immediate data in the machine's byte order, or the key to invalidate.
+    pub immediate: u32,
+    /// What it acts on.
+    pub target: Target,
+}
+
+/// The local side of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Data<'a> {
+    /// Registered memory, by unchecked addresses and keys.
+    Registered(&'a [Sge]),
+    /// The proxy's own copy of inline bytes.
+    Inline(&'a [u8]),
+}
+
+/// Requests for one QP, in order. Its storage is reused, so filling it allocates nothing.
+#[derive(Debug, Default)]
+pub struct SendList {
+    requests: Vec<(SendRequest, std::ops::Range<usize>)>,
+    sges: Vec<Sge>,
+    inline: Vec<u8>,
+}
+
+impl SendList {
+    /// Appends a request.
+    #[inline(always)]
+    pub fn push(&mut self, mut request: SendRequest, data: Data<'_>) {
+        #[inline(always)]
+        fn append<T: Copy>(store: &mut Vec<T>, items: &[T]) -> std::ops::Range<usize> {
+            let start = store.len();
+            store.extend_from_slice(items);
+            start..store.len()
+        }
+        request.flags.set(SendFlags::INLINE, matches!(data, Data::Inline(_)));
+        let place = match data {
+            Data::Registered(sges) => append(&mut self.sges, sges),
+            Data::Inline(bytes) => append(&mut self.inline, bytes),
+        };
+        self.requests.push((request, place));
+    }
+
+    /// Each request with its data.
+    #[inline]
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&SendRequest, Data<'_>)> {
+        self.requests.iter().map(|(request, place)| {
+            if request.flags.contains(SendFlags::INLINE) {
+                (request, Data::Inline(&self.inline[place.clone()]))
+            } else {
+                (request, Data::Registered(&self.sges[place.clone()]))
+            }
+        })
+    }
+
+    /// Whether it holds no request.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    /// Empties it.
+    #[inline]
+    pub fn clear(&mut self) {
+        self.requests.clear();
+        self.sges.clear();
+        self.inline.clear();
+    }
+}
+
+/// A device's refusal of one request in a list. Earlier ones run; this and later ones never do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PostRefusal {
+    /// The request's place in the list.
+    pub index: usize,
+    /// Why. A full queue is `ENOMEM`.
+    pub errno: Errno,
+}

@@ -1,0 +1,147 @@
+//! Guest memory in the proxy's address space. No reference to its bytes is ever formed.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Address space that is unmapped when its last [`Mapping`] goes.
+#[derive(Debug)]
+struct Reservation {
+    start: NonNull<u8>,
+    length: usize,
+}
+
+impl Reservation {
+    fn new(length: usize, protection: ProtFlags) -> io::Result<Self> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: the kernel picks the address, so no existing memory is affected.
+        let start = unsafe { mmap_anonymous(ptr::null_mut(), length, protection, flags) }?;
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { start, length })
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: the range is this value's own, and no `Mapping` of it is left.
+        if let Err(error) = unsafe { munmap(self.start.as_ptr().cast(), self.length) } {
+            tracing::error!(%error, "cannot unmap guest memory");
+        }
+    }
+}
+
+// SAFETY: it is a range of addresses, tied to no thread.
+unsafe impl Send for Reservation {}
+// SAFETY: it offers nothing through a shared reference.
+unsafe impl Sync for Reservation {}
+
+/// A contiguous view of memory that a guest may change at any moment.
+///
+/// The bytes stay mapped, readable and writable while any clone lives.
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    start: NonNull<u8>,
+    length: usize,
+    reservation: Arc<Reservation>,
+}
+
+// SAFETY: the bytes are shared with another process anyway, and are only copied through pointers.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Zeroed private memory, to drive a device without a guest.
+    pub fn anonymous(length: usize) -> io::Result<Self> {
+        Ok(Self::whole(Reservation::new(length, READ_WRITE)?))
+    }
+
+    /// Maps `extents` of `file`, each an offset and a length in whole pages, one after another.
+    ///
+    /// The file must be sealed against shrinking, or an access could raise `SIGBUS`.
+    #[allow(dead_code)]
+    pub(crate) fn of_extents(file: BorrowedFd<'_>, extents: &[(u64, usize)]) -> io::Result<Self> {
+        let total = extents.iter().try_fold(0_usize, |total, extent| total.checked_add(extent.1));
+        let reservation =
+            Reservation::new(total.ok_or(io::ErrorKind::OutOfMemory)?, ProtFlags::empty())?;
+        let mut next = reservation.start.as_ptr();
+        for &(offset, length) in extents {
+            // SAFETY: the lengths add up to the reservation's, so only its own pages are replaced.
+            unsafe {
+                mmap(
+                    next.cast(),
+                    length,
+                    READ_WRITE,
+                    MapFlags::SHARED | MapFlags::FIXED,
+                    file,
+                    offset,
+                )
+            }?;
+            next = next.wrapping_add(length);
+        }
+        Ok(Self::whole(reservation))
+    }
+
+    fn whole(reservation: Reservation) -> Self {
+        Self {
+            start: reservation.start,
+            length: reservation.length,
+            reservation: Arc::new(reservation),
+        }
+    }
+
+    /// The first byte.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    /// The length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.length
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    fn locate(&self, offset: usize, length: usize) -> Option<NonNull<u8>> {
+        // SAFETY: the offset was just found to lie inside the mapping.
+        (offset.checked_add(length)? <= self.length).then(|| unsafe { self.start.add(offset) })
+    }
+
+    /// The `length` bytes at `offset`, if they lie inside.
+    pub fn slice(&self, offset: usize, length: usize) -> Option<Self> {
+        Some(Self {
+            start: self.locate(offset, length)?,
+            length,
+            reservation: self.reservation.clone(),
+        })
+    }
+
+    /// Fills `bytes` from `offset`, if the range lies inside.
+    #[must_use]
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Option<()> {
+        let source = self.locate(offset, bytes.len())?;
+        // SAFETY: the range is mapped, no slice can overlap it, and any bytes are valid `u8`s.
+        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), bytes.as_mut_ptr(), bytes.len()) };
+        Some(())
+    }
+
+    /// Copies `bytes` to `offset`, if the range lies inside.
+    #[must_use]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Option<()> {
+        let target = self.locate(offset, bytes.len())?;
+        // SAFETY: the range is mapped and writable, and no slice can overlap it.
+        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target.as_ptr(), bytes.len()) };
+        Some(())
+    }
+}
