@@ -1,0 +1,81 @@
+//! A unikernel runtime for `kernel-verbs` applications, on stable Rust.
+//!
+//! An image built on it is one ELF file that `univerbs run` boots under QEMU or starts as a Linux
+//! process. Before `main` runs it has a heap, a console, its arguments and an attached proxy.
+//!
+//! ```ignore
+//! #![no_std]
+//! #![no_main]
+//!
+//! hermit_app::entry!(main);
+//!
+//! fn main() {
+//!     for name in hermit_app::args() {
+//!         hermit_app::println!("Hello, {name}");
+//!     }
+//! }
+//! ```
+//!
+//! The package's `build.rs` calls `hermit_app_build::link_images()`, and its profiles set
+//! `panic = "abort"`.
+//!
+//! There is one thread, with a stack of 2 MiB. A panic, a CPU fault, a stack overflow or an
+//! exhausted heap prints its cause and ends the run with status 1.
+
+#![no_std]
+
+extern crate alloc;
+
+mod boot_info;
+mod builtins;
+mod console;
+mod heap;
+mod lifecycle;
+mod machine;
+pub mod memory;
+mod process;
+mod qemu;
+
+pub use boot_info::args;
+pub use console::{Console, stderr, stdout};
+pub use lifecycle::{Termination, exit};
+
+/// Names the function that the image runs. It takes no arguments and returns a [`Termination`].
+#[macro_export]
+macro_rules! entry {
+    ($main:path) => {
+        const _: () = {
+            #[allow(unsafe_code)]
+            #[unsafe(export_name = "hermit_app_main")]
+            fn __hermit_app_main() -> u8 {
+                $crate::Termination::report($main())
+            }
+        };
+    };
+}
+
+/// Prints to standard output.
+#[macro_export]
+macro_rules! print {
+    ($($argument:tt)*) => { $crate::stdout().print(::core::format_args!($($argument)*)) };
+}
+
+/// Prints a line to standard output.
+#[macro_export]
+macro_rules! println {
+    () => { $crate::print!("\n") };
+    ($($argument:tt)*) => { $crate::print!("{}\n", ::core::format_args!($($argument)*)) };
+}
+
+/// Prints to standard error.
+#[macro_export]
+macro_rules! eprint {
+    ($($argument:tt)*) => { $crate::stderr().print(::core::format_args!($($argument)*)) };
+}
+
+/// Prints a line to standard error.
+#[macro_export]
+macro_rules! eprintln {
+    () => { $crate::eprint!("\n") };
+    ($($argument:tt)*) => { $crate::eprint!("{}\n", ::core::format_args!($($argument)*)) };
+}
