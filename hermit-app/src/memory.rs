@@ -66,8 +66,9 @@ pub fn physical_address(address: usize) -> Option<u64> {
 /// If the heap or the page tables are exhausted. The tables hold 256 MiB at least.
 pub fn scattered(bytes: usize) -> &'static mut [u8] {
     let count = bytes.div_ceil(PAGE_BYTES).max(1);
-    let backing = alloc::alloc::Layout::from_size_align(count.saturating_mul(2 * PAGE_BYTES), PAGE_BYTES)
-        .expect("the buffer fits the address space");
+    let backing =
+        alloc::alloc::Layout::from_size_align(count.saturating_mul(2 * PAGE_BYTES), PAGE_BYTES)
+            .expect("the buffer fits the address space");
     // SAFETY: the size is not zero.
     let first = unsafe { alloc_zeroed(backing) };
     if first.is_null() {

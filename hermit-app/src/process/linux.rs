@@ -19,7 +19,10 @@ pub(super) const STDERR: i32 = 2;
 ///
 /// # Safety
 /// Whatever that call asks of its arguments.
-pub(super) unsafe fn syscall<const N: usize>(number: usize, given: [usize; N]) -> Result<usize, i32> {
+pub(super) unsafe fn syscall<const N: usize>(
+    number: usize,
+    given: [usize; N],
+) -> Result<usize, i32> {
     let mut arguments = [0; 6];
     arguments[..N].copy_from_slice(&given);
     let result: isize;
@@ -52,7 +55,8 @@ pub(super) fn write(fd: i32, bytes: &[u8]) {
 pub(super) fn map_shared(address: usize, bytes: usize, fd: i32, offset: u64) -> Result<usize, i32> {
     const READ_WRITE: usize = 0b11;
     const SHARED_FIXED_NOREPLACE: usize = 0x10_0001;
-    let arguments = [address, bytes, READ_WRITE, SHARED_FIXED_NOREPLACE, fd as usize, offset as usize];
+    let arguments =
+        [address, bytes, READ_WRITE, SHARED_FIXED_NOREPLACE, fd as usize, offset as usize];
     // SAFETY: the kernel refuses to replace a mapping.
     unsafe { syscall(MMAP, arguments) }
 }

@@ -10,7 +10,7 @@ use core::ptr::NonNull;
 use core::time::Duration;
 
 use hermit_app_abi::{BOOT_INFO, BootInfo};
-use kernel_verbs_abi::MAILBOX_BYTES;
+use kernel_verbs::MAILBOX_BYTES;
 
 use self::linux::{STDERR, STDIN, STDOUT, syscall};
 use crate::boot_info::boot_info;

@@ -31,7 +31,8 @@ static IDT: Once<[Entry<()>; apic::VECTORS]> = Once::new();
 pub(super) unsafe fn init() {
     let tss = TSS.call_once(|| {
         let mut tss = TaskStateSegment::new();
-        tss.interrupt_stack_table[0] = VirtAddr::from_ptr((&raw const HANDLER_STACK).wrapping_add(1));
+        tss.interrupt_stack_table[0] =
+            VirtAddr::from_ptr((&raw const HANDLER_STACK).wrapping_add(1));
         tss
     });
     let mut gdt = GlobalDescriptorTable::new();

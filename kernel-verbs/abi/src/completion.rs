@@ -18,7 +18,7 @@ const SLOT_WORDS: usize = 4;
 wire_flags! {
     /// What the proxy says about a CQ beside its completions.
     pub struct RingFlags(u64) {
-        /// The ring filled up, and the device may hold more: wake the proxy after making room.
+        /// The ring filled up, and the device may hold more: ask for them after making room.
         const BACKLOG = 1;
         /// The device's queue overran. Completions were lost, and no more will come.
         const OVERRUN = 1 << 1;

@@ -14,6 +14,14 @@ macro_rules! wire_enum {
         impl $name {
             $(#[doc = concat!("\"", $phrase, "\".")] $(#[$value_meta])*
             pub const $value: Self = Self($code);)*
+
+            /// The words that describe it.
+            pub const fn phrase(self) -> &'static str {
+                match self {
+                    $(Self::$value => $phrase,)*
+                    _ => "unknown",
+                }
+            }
         }
 
         impl core::fmt::Debug for $name {

@@ -150,6 +150,12 @@ impl Mailbox {
         &self.0.line(GUEST_SLEEP_LINE)[0]
     }
 
+    /// Rises when the guest has emptied a completion ring that has a backlog.
+    #[inline(always)]
+    pub fn backlog_requests(&self) -> &AtomicU64 {
+        &self.0.line(CALL_LINE)[3]
+    }
+
     /// Guest: publishes a call whose body is already written.
     pub fn post_call(&self, call: Call) {
         let line = self.0.line(CALL_LINE);

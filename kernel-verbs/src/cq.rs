@@ -1,0 +1,178 @@
+//! Completion queues that hand buffers back.
+
+use core::ops::Deref;
+use core::pin::Pin;
+use core::task::{self, Poll};
+
+use kernel_verbs_abi::verbs::{WcStatus, WorkCompletion};
+
+use crate::time::Deadline;
+use crate::{Buffer, Buffers, Context, Error, Result, Wake, raw};
+
+/// Which completions give an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notify {
+    /// Every one.
+    Any,
+    /// Failures, and receives of solicited messages. On a host HCA every receive may.
+    Solicited,
+}
+
+/// A finished request. It derefs to the fields of `ibv_wc`.
+#[derive(Debug)]
+pub struct Completion {
+    wc: WorkCompletion,
+    buffers: Buffers,
+}
+
+impl Deref for Completion {
+    type Target = WorkCompletion;
+
+    #[inline(always)]
+    fn deref(&self) -> &WorkCompletion {
+        &self.wc
+    }
+}
+
+impl Completion {
+    /// Turns a failure into an [`Error`], and drops its buffers.
+    #[inline(always)]
+    pub fn check(self) -> Result<Self> {
+        match self.wc {
+            WorkCompletion { status: WcStatus::SUCCESS, .. } => Ok(self),
+            WorkCompletion { status, qp_number, .. } => {
+                Err(Error::Completion { status, qp_number })
+            }
+        }
+    }
+
+    /// The buffers of the unsignalled sends before this request, then its own, in order.
+    #[inline(always)]
+    pub fn take_buffers(&mut self) -> Buffers {
+        core::mem::take(&mut self.buffers)
+    }
+
+    /// The first of [`take_buffers`](Self::take_buffers).
+    #[inline(always)]
+    pub fn take_buffer(&mut self) -> Option<Buffer> {
+        self.buffers.pop()
+    }
+}
+
+/// A completion queue (`ibv_cq`). Clones share it.
+#[derive(Clone)]
+pub struct CompletionQueue(pub(crate) raw::CompletionQueue);
+
+impl Context {
+    /// Creates a completion queue that holds at least `depth` completions.
+    pub fn create_cq(&self, depth: u32) -> Result<CompletionQueue> {
+        raw::CompletionQueue::create(self, depth).map(CompletionQueue)
+    }
+}
+
+impl CompletionQueue {
+    /// The next completion, if one has come. An overrun or a lost device is reported after the last.
+    #[inline(always)]
+    pub fn poll(&self) -> Result<Option<Completion>> {
+        self.0.begin_poll();
+        let mut buffers = Buffers::new();
+        match self.0.take(&mut buffers) {
+            Some(wc) => Ok(Some(Completion { wc, buffers })),
+            None => self.0.check_empty().map(|()| None),
+        }
+    }
+
+    /// Passes up to `most` completions to `handle` in one poll, and returns how many.
+    #[inline(always)]
+    pub fn poll_each<E: From<Error>>(
+        &self,
+        most: usize,
+        mut handle: impl FnMut(Completion) -> Result<(), E>,
+    ) -> Result<usize, E> {
+        self.0.begin_poll();
+        let mut count = 0;
+        while count < most {
+            let mut buffers = Buffers::new();
+            let Some(wc) = self.0.take(&mut buffers) else { break };
+            handle(Completion { wc, buffers })?;
+            count += 1;
+        }
+        if count == 0 {
+            self.0.check_empty()?;
+        }
+        Ok(count)
+    }
+
+    /// The next completion. It spins briefly, then sleeps.
+    #[inline(always)]
+    pub fn wait(&self, deadline: impl Into<Deadline>) -> Result<Completion> {
+        self.0.context().wait_until(
+            Wake::COMPLETION,
+            deadline,
+            #[inline(always)]
+            || self.poll().transpose(),
+        )?
+    }
+
+    /// The next completion, as a future for [`Context::block_on`] or an executor that calls
+    /// [`Context::wake_tasks`]. Dropping the future loses nothing.
+    pub fn next(&self) -> impl Future<Output = Result<Completion>> + '_ {
+        Next { cq: self, _pinned: core::marker::PhantomPinned }
+    }
+
+    /// Asks for one event (`ibv_req_notify_cq`).
+    pub fn arm(&self, notify: Notify) {
+        self.0.arm(notify);
+    }
+
+    /// Sleeps until the queue holds a completion of the kind that it was armed for, and disarms it
+    /// (`ibv_get_cq_event`). One that came before the arming counts too.
+    pub fn wait_event(&self, deadline: impl Into<Deadline>) -> Result<()> {
+        self.0.wait_event(deadline)
+    }
+
+    /// Changes its depth, and keeps the completions that it holds.
+    pub fn resize(&self, depth: u32) -> Result<()> {
+        self.0.resize(depth)
+    }
+
+    /// The depth that was asked for.
+    pub fn depth(&self) -> u32 {
+        self.0.depth()
+    }
+
+    /// Names it in asynchronous events.
+    pub fn handle(&self) -> u32 {
+        self.0.handle()
+    }
+}
+
+/// Pinned, so that its address can be its ticket among the waiters.
+struct Next<'a> {
+    cq: &'a CompletionQueue,
+    _pinned: core::marker::PhantomPinned,
+}
+
+impl Next<'_> {
+    fn ticket(&self) -> usize {
+        core::ptr::from_ref(self).addr()
+    }
+}
+
+impl Future for Next<'_> {
+    type Output = Result<Completion>;
+
+    fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
+        if let Some(outcome) = self.cq.poll().transpose() {
+            return Poll::Ready(outcome);
+        }
+        self.cq.0.context().0.waiters.insert(self.ticket(), &self.cq.0, task.waker());
+        Poll::Pending
+    }
+}
+
+impl Drop for Next<'_> {
+    fn drop(&mut self) {
+        self.cq.0.context().0.waiters.remove(self.ticket());
+    }
+}

@@ -1,0 +1,82 @@
+//! RDMA verbs for unikernels. Control verbs are hypercalls to the univerbs proxy; posts and polls
+//! go through shared rings and never leave the guest.
+//!
+//! ```no_run
+//! use core::time::Duration;
+//! use kernel_verbs::{Access, Connection, Context, Error, QpConfig, RC, Request};
+//!
+//! fn write_to_ourselves() -> Result<(), Error> {
+//!     let context = Context::open()?;
+//!     let (port, pd, cq) = (context.port(1)?, context.alloc_pd()?, context.create_cq(16)?);
+//!
+//!     let qp = pd.create_qp::<RC>(&QpConfig::new(&cq))?.init(&port, Access::REMOTE_WRITE)?;
+//!     let ourselves = Connection::new(&port, port.own_address(), qp.number());
+//!     let qp = qp.connect(&ourselves)?;
+//!
+//!     let target = pd.region(5, Access::REMOTE_WRITE)?;
+//!     let mut message = pd.buffer(5)?;
+//!     message.copy_from_slice(b"hello");
+//!     qp.post(Request::write(message, target.remote(0)))?;
+//!     let message = cq.wait(Duration::from_secs(1))?.check()?.take_buffer();
+//!     Ok(())
+//! }
+//! ```
+//!
+//! | to | see |
+//! |---|---|
+//! | open the device | [`Context`], [`Port`], [`ProtectionDomain`] |
+//! | get memory | [`Buffer`] (exclusive), [`SharedBuffer`] (read-only), [`Region`] (remotely accessible) |
+//! | post | [`QueuePair`], [`Request`], [`SharedReceiveQueue`] |
+//! | complete | [`CompletionQueue`], [`Completion`] |
+//! | write C-style verbs | [`raw`] |
+//! | run on another kernel | [`Platform`], [`attach`] |
+//!
+//! Safe code cannot corrupt memory: a posted buffer belongs to its queue until a completion hands
+//! it back. Posting and polling allocate nothing and take no lock. A context and all that is made
+//! from it stay on one thread; each thread may open its own.
+#![no_std]
+
+extern crate alloc;
+
+mod address;
+mod context;
+mod cq;
+mod error;
+mod event;
+mod executor;
+mod link;
+mod memory;
+mod object;
+mod pages;
+mod pd;
+mod platform;
+mod qp;
+pub mod raw;
+mod request;
+mod srq;
+mod stream;
+mod submit;
+pub mod time;
+mod wait;
+mod work_queue;
+
+pub use kernel_verbs_abi::mailbox::MAILBOX_BYTES;
+pub use kernel_verbs_abi::verbs::*;
+
+pub use address::{AddressHandle, Port, Remote};
+pub use context::Context;
+pub use cq::{Completion, CompletionQueue, Notify};
+pub use error::{Error, PostError, Refused, Result};
+pub use event::{AsyncEvent, Subject};
+pub use link::{Counters, attach, counters, stop_requested};
+pub use memory::{
+    Buffer, Buffers, Inline, MemoryWindow, Region, RegionSlice, SharedBuffer, SharedSlice, Sink,
+    Source,
+};
+pub use pd::ProtectionDomain;
+pub use platform::Platform;
+pub use qp::{Batch, Connection, QpConfig, QueuePair, RC, UC, UD, state, transport};
+pub use request::{Request, operation};
+pub use srq::SharedReceiveQueue;
+pub use stream::Stream;
+pub use wait::Wake;

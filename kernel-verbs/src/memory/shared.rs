@@ -1,0 +1,112 @@
+//! Read-only buffers, which many requests may send at once.
+
+use alloc::rc::Rc;
+use core::ops::{Deref, RangeBounds};
+
+use kernel_verbs_abi::verbs::Sge;
+
+use super::{Buffer, Listable, Local, checked_range};
+use crate::object::Object;
+use crate::submit::Payload;
+use crate::work_queue::Holder;
+
+/// A buffer that can no longer change. Post a reference to it, or a [`slice`](Self::slice), any
+/// number of times: its memory lives until the last such request has completed.
+#[derive(Debug)]
+pub struct SharedBuffer(Buffer);
+
+impl From<Buffer> for SharedBuffer {
+    fn from(buffer: Buffer) -> Self {
+        Self(buffer)
+    }
+}
+
+impl Deref for SharedBuffer {
+    type Target = [u8];
+
+    #[inline(always)]
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl SharedBuffer {
+    /// A part of it, to send.
+    ///
+    /// # Panics
+    /// If `range` does not lie inside.
+    #[inline(always)]
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> SharedSlice<'_> {
+        let (range, whole) = (checked_range(range, self.len()), self.0.sge());
+        let sge = Sge {
+            address: whole.address + range.start as u64,
+            length: range.len() as u32,
+            ..whole
+        };
+        SharedSlice { sge, region: self.0.region() }
+    }
+}
+
+/// A part of a [`SharedBuffer`].
+#[derive(Clone, Copy)]
+pub struct SharedSlice<'a> {
+    pub(super) sge: Sge,
+    pub(super) region: &'a Rc<Object>,
+}
+
+impl Listable for SharedSlice<'_> {}
+
+impl Local for SharedSlice<'_> {
+    #[inline(always)]
+    fn count(&self) -> u32 {
+        1
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> u64 {
+        self.sge.length.into()
+    }
+
+    #[inline(always)]
+    fn describe(&self, payload: &mut Payload<'_>) {
+        payload.sge(self.sge);
+    }
+
+    #[inline(always)]
+    fn hand_over(self, holder: &mut Holder<'_>) {
+        holder.pin(self.region);
+    }
+}
+
+/// Makes a type a one-entry list, by way of the [`SharedSlice`] that describes it.
+macro_rules! local_as_slice {
+    ($type:ty, |$this:ident| $slice:expr) => {
+        impl Listable for $type {}
+
+        impl Local for $type {
+            #[inline(always)]
+            fn count(&self) -> u32 {
+                1
+            }
+
+            #[inline(always)]
+            fn bytes(&$this) -> u64 {
+                $slice.bytes()
+            }
+
+            #[inline(always)]
+            fn describe(&$this, payload: &mut Payload<'_>) {
+                $slice.describe(payload);
+            }
+
+            #[inline(always)]
+            fn hand_over($this, holder: &mut Holder<'_>) {
+                $slice.hand_over(holder);
+            }
+        }
+    };
+}
+pub(super) use local_as_slice;
+
+local_as_slice!(&SharedBuffer, |self| self.slice(..));

@@ -1,0 +1,47 @@
+//! What a kernel supplies.
+#![allow(unsafe_code)]
+
+use core::ptr::NonNull;
+use core::time::Duration;
+
+use kernel_verbs_abi::mailbox::{MAILBOX_LINES, Mailbox};
+use kernel_verbs_abi::shared::SharedLines;
+
+/// The kernel's side of the hypercall device. Pass it to [`attach`](crate::attach).
+///
+/// The library also needs a global allocator whose memory has physical addresses, and a time stamp
+/// counter that runs at a constant rate.
+///
+/// # Safety
+/// - [`mailbox`](Self::mailbox) points to [`MAILBOX_BYTES`](crate::MAILBOX_BYTES) of page-aligned
+///   memory that stays mapped, and that nothing else in the guest uses.
+/// - A page keeps the address that [`physical_address`](Self::physical_address) gave for as long as
+///   it is allocated. The device reads and writes it there.
+pub unsafe trait Platform: Sync {
+    /// The device's shared memory.
+    fn mailbox(&self) -> NonNull<u8>;
+
+    /// Wakes the proxy.
+    fn ring_doorbell(&self);
+
+    /// Waits for the proxy's interrupt, at most for `timeout`. It may return early. An interrupt
+    /// that came since the last call must end this one at once.
+    fn sleep(&self, timeout: Duration);
+
+    /// The guest-physical address of the byte at a virtual `address`, if the proxy can reach it.
+    fn physical_address(&self, address: usize) -> Option<u64>;
+
+    /// Lets other threads run. Called while another thread holds the mailbox or sleeps.
+    fn yield_now(&self) {}
+}
+
+pub(crate) fn mailbox_of(platform: &'static dyn Platform) -> Mailbox {
+    // SAFETY: the trait promises this many lines, mapped for good.
+    Mailbox::new(unsafe { SharedLines::new(platform.mailbox(), MAILBOX_LINES) })
+}
+
+#[inline(always)]
+pub(crate) fn read_time_stamp() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    unsafe { core::arch::x86_64::_rdtsc() }
+}

@@ -1,0 +1,151 @@
+//! Queue pairs whose type carries their transport and how far they are set up.
+
+mod post;
+mod setup;
+
+use core::marker::PhantomData;
+
+use kernel_verbs_abi::verbs::{Errno, Gid, QpAttr, QpAttrMask, QpCapacity, QpState};
+
+pub use post::Batch;
+pub(crate) use post::refuse;
+pub use setup::{Connection, QpConfig};
+pub use transport::{RC, UC, UD};
+
+use crate::{Buffers, Error, Result, raw};
+
+/// The transports, and the operations that each takes.
+pub mod transport {
+    use kernel_verbs_abi::verbs::QpType;
+
+    use crate::operation;
+
+    /// Reliable connection.
+    pub enum RC {}
+    /// Unreliable connection.
+    pub enum UC {}
+    /// Unreliable datagram.
+    pub enum UD {}
+
+    mod sealed {
+        pub trait Sealed<T = ()> {}
+    }
+
+    /// [`RC`], [`UC`] or [`UD`].
+    pub trait Transport: sealed::Sealed {
+        /// Its code.
+        const TYPE: QpType;
+    }
+
+    /// [`RC`] or [`UC`].
+    pub trait Connected: Transport + Supports<operation::Send> {}
+
+    /// The transport takes requests of kind `Op`.
+    #[diagnostic::on_unimplemented(message = "the transport `{Self}` has no such operation")]
+    pub trait Supports<Op>: sealed::Sealed<Op> {}
+
+    macro_rules! transports {
+        ($($name:ident: $($op:ident)*;)*) => {$(
+            impl sealed::Sealed for $name {}
+            impl Transport for $name {
+                const TYPE: QpType = QpType::$name;
+            }
+            $(impl sealed::Sealed<operation::$op> for $name {}
+            impl Supports<operation::$op> for $name {})*
+        )*};
+    }
+
+    transports! {
+        RC: Send Write Window Reliable;
+        UC: Send Write Window;
+        UD: Datagram;
+    }
+
+    impl Connected for RC {}
+    impl Connected for UC {}
+}
+
+/// The steps of a queue pair's set-up. The error state arrives at run time.
+pub mod state {
+    /// New, or reset.
+    pub enum Reset {}
+    /// It takes receives.
+    pub enum Init {}
+    /// Ready to receive.
+    pub enum Rtr {}
+    /// Ready to send.
+    pub enum Rts {}
+
+    /// Every state after [`Reset`].
+    pub trait TakesReceives {}
+    impl TakesReceives for Init {}
+    impl TakesReceives for Rtr {}
+    impl TakesReceives for Rts {}
+}
+
+/// A queue pair (`ibv_qp`) of transport `T` in state `S`.
+///
+/// A step of the set-up that fails destroys it.
+pub struct QueuePair<T, S = state::Rts> {
+    raw: raw::QueuePair,
+    marker: PhantomData<(T, S)>,
+}
+
+impl<T, S> QueuePair<T, S> {
+    fn new(raw: raw::QueuePair) -> Self {
+        Self { raw, marker: PhantomData }
+    }
+
+    /// Its number on the fabric.
+    pub fn number(&self) -> u32 {
+        self.raw.number()
+    }
+
+    /// The sizes of its queues.
+    pub fn capacity(&self) -> QpCapacity {
+        self.raw.capacity()
+    }
+
+    /// Its state and attributes.
+    pub fn query(&self) -> Result<QpAttr> {
+        self.raw.query()
+    }
+
+    /// Sets the fields of `attr` that `mask` names: to retune it, or to drain its send queue and
+    /// resume. Use [`reset`](Self::reset) for a reset.
+    pub fn modify(&self, attr: &QpAttr, mask: QpAttrMask) -> Result<()> {
+        if mask.contains(QpAttrMask::STATE) && attr.state == QpState::RESET {
+            let hint = "use QueuePair::reset, which returns the outstanding buffers";
+            return Err(Error::verb("modify_qp", Errno::EINVAL, hint));
+        }
+        self.raw.modify(attr, mask)
+    }
+
+    /// Moves it to the error state. What is outstanding, or posted later, completes as flushed.
+    pub fn flush(&self) -> Result<()> {
+        self.raw.modify(&QpAttr { state: QpState::ERROR, ..QpAttr::default() }, QpAttrMask::STATE)
+    }
+
+    /// Resets it for another use, and returns the buffers of what was outstanding.
+    pub fn reset(self) -> Result<(QueuePair<T, state::Reset>, Buffers)> {
+        let buffers = self.raw.modify_and_reclaim(&QpAttr::default(), QpAttrMask::STATE)?;
+        Ok((QueuePair::new(self.raw), buffers))
+    }
+
+    /// Destroys it, as dropping it does, and returns the buffers of what was outstanding.
+    pub fn destroy(self) -> Result<Buffers> {
+        self.raw.release()
+    }
+}
+
+impl<S> QueuePair<UD, S> {
+    /// Joins a multicast group. Destroying the queue pair leaves it.
+    pub fn attach_multicast(&self, gid: Gid, lid: u16) -> Result<()> {
+        self.raw.attach_multicast(gid, lid)
+    }
+
+    /// Leaves a multicast group.
+    pub fn detach_multicast(&self, gid: Gid, lid: u16) -> Result<()> {
+        self.raw.detach_multicast(gid, lid)
+    }
+}

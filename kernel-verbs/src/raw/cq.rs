@@ -1,0 +1,185 @@
+//! Completion queues.
+
+use alloc::rc::Rc;
+use core::cell::{Cell, RefCell};
+use core::sync::atomic::Ordering;
+
+use kernel_verbs_abi::command::{CreateCq, ObjectKind, ResizeCq};
+use kernel_verbs_abi::completion::{Consumer, RingFlags, SLOTS_PER_LINE};
+use kernel_verbs_abi::shared::SharedLines;
+use kernel_verbs_abi::sleep::Activity;
+use kernel_verbs_abi::verbs::{Errno, WorkCompletion};
+use zerocopy::IntoBytes;
+
+use crate::object::Object;
+use crate::pages::NewRing;
+use crate::time::Deadline;
+use crate::wait::Patience;
+use crate::{Buffers, Context, Error, Notify, Result};
+
+/// The proxy reads the guest's index once a lap, and that costs a cache miss.
+const FEWEST_SLOTS: u32 = 64;
+/// The rest of a deeper queue waits in the device.
+const MOST_SLOTS: u32 = 1 << 16;
+
+/// A completion queue (`ibv_cq`). Clones share it.
+#[derive(Clone)]
+pub struct CompletionQueue(Rc<State>);
+
+struct State {
+    ring: RefCell<Consumer<SharedLines>>,
+    depth: Cell<u32>,
+    armed: Cell<Option<Notify>>,
+    object: Object,
+}
+
+fn new_ring(context: &Context, verb: &'static str, depth: u32) -> Result<NewRing> {
+    let slots = depth.clamp(FEWEST_SLOTS, MOST_SLOTS).next_power_of_two();
+    NewRing::new(context.link(), verb, slots, SLOTS_PER_LINE)
+}
+
+impl CompletionQueue {
+    /// Creates a queue that holds at least `depth` completions.
+    pub fn create(context: &Context, depth: u32) -> Result<Self> {
+        let ring = new_ring(context, "create_cq", depth)?;
+        let handle =
+            context.call_with(&CreateCq { depth, ring: ring.place }, ring.runs.as_bytes())?;
+        let object = Object::new(context, ObjectKind::CQ, handle);
+        object.memory.set(Some(ring.pages));
+        let ring = Consumer::new(ring.memory).into();
+        Ok(Self(Rc::new(State { ring, depth: depth.into(), armed: None.into(), object })))
+    }
+
+    /// Changes its depth, and keeps the completions that it holds.
+    pub fn resize(&self, depth: u32) -> Result<()> {
+        let ring = new_ring(self.context(), "resize_cq", depth)?;
+        let command = ResizeCq { cq: self.0.object.handle(), depth, ring: ring.place };
+        if let Err(error) = self.context().call_with(&command, ring.runs.as_bytes()) {
+            if matches!(error, Error::Lost(_)) {
+                core::mem::forget(ring.pages);
+            }
+            return Err(error);
+        }
+        self.0.ring.replace(Consumer::new(ring.memory));
+        self.0.object.memory.set(Some(ring.pages));
+        self.0.depth.set(depth);
+        Ok(())
+    }
+
+    /// The depth that was asked for.
+    pub fn depth(&self) -> u32 {
+        self.0.depth.get()
+    }
+
+    /// Names it in asynchronous events.
+    pub fn handle(&self) -> u32 {
+        self.0.object.handle().bits
+    }
+
+    /// The context that it belongs to.
+    #[inline(always)]
+    pub fn context(&self) -> &Context {
+        &self.0.object.context
+    }
+
+    /// Moves completions to the start of `into`, and returns how many. An overrun or a lost device
+    /// is reported after the last completion.
+    #[inline(always)]
+    pub fn poll(&self, into: &mut [WorkCompletion]) -> Result<usize> {
+        self.begin_poll();
+        for (count, place) in into.iter_mut().enumerate() {
+            match self.take(&mut Buffers::new()) {
+                Some(wc) => *place = wc,
+                None if count > 0 => return Ok(count),
+                None => return self.check_empty().map(|()| 0),
+            }
+        }
+        Ok(into.len())
+    }
+
+    /// Asks for one event (`ibv_req_notify_cq`).
+    pub fn arm(&self, notify: Notify) {
+        // As in libibverbs, asking for less does not narrow a request that is pending.
+        if self.0.armed.get() != Some(Notify::Any) {
+            self.0.armed.set(Some(notify));
+        }
+    }
+
+    /// Sleeps until the queue holds a completion of the kind that it was armed for, and disarms it
+    /// (`ibv_get_cq_event`). One that came before the arming counts too.
+    pub fn wait_event(&self, deadline: impl Into<Deadline>) -> Result<()> {
+        let Some(notify) = self.0.armed.get() else {
+            return Err(Error::verb("get_cq_event", Errno::EINVAL, "arm the queue first"));
+        };
+        let any = notify == Notify::Any;
+        let interest = if any { Activity::COMPLETION } else { Activity::SOLICITED };
+        let mut unsolicited = 0;
+        let look = || {
+            let ring = self.0.ring.borrow();
+            while let Some(entry) = ring.peek(unsolicited) {
+                if any || entry.is_solicited() {
+                    return Some(Ok(()));
+                }
+                unsolicited += 1;
+            }
+            // What the device holds behind a full ring may be solicited.
+            if unsolicited > 0 && !ring.flags().is_empty() {
+                return Some(Ok(()));
+            }
+            self.check_empty().err().map(Err)
+        };
+        Patience::new(self.context().link(), interest, deadline.into())
+            .without_spinning()
+            .until(look)??;
+        self.0.armed.set(None);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn begin_poll(&self) {
+        self.context().0.submitter.begin_poll();
+    }
+
+    /// The next completion that is not stale. Its buffers move to `buffers`.
+    #[inline(always)]
+    pub(crate) fn take(&self, buffers: &mut Buffers) -> Option<WorkCompletion> {
+        loop {
+            let entry = self.0.ring.borrow().take()?;
+            if let Some(id) = self.context().0.queues.retire(entry.id(), buffers) {
+                return Some(entry.with_id(id).unpack());
+            }
+        }
+    }
+
+    /// Says why an empty ring would stay empty, and asks for a backlog.
+    #[inline(always)]
+    pub(crate) fn check_empty(&self) -> Result<()> {
+        let healthy = self.0.ring.borrow().flags().is_empty() && !self.context().link().is_lost();
+        if healthy { Ok(()) } else { self.check_trouble() }
+    }
+
+    #[cold]
+    fn check_trouble(&self) -> Result<()> {
+        let (ring, link) = (self.0.ring.borrow(), self.context().link());
+        let (flags, lost) = (ring.flags(), link.is_lost());
+        if ring.peek(0).is_some() {
+            return Ok(());
+        } else if flags.contains(RingFlags::OVERRUN) {
+            return Err(Error::Overrun);
+        } else if lost {
+            return Err(link.lost());
+        }
+        link.mailbox.backlog_requests().fetch_add(1, Ordering::Release);
+        self.context().0.submitter.wake_proxy();
+        Ok(())
+    }
+
+    /// Whether a poll would give a completion or an error.
+    pub(crate) fn has_news(&self) -> bool {
+        self.0.ring.borrow().peek(0).is_some() || self.check_empty().is_err()
+    }
+
+    pub(crate) fn object(&self) -> &Object {
+        &self.0.object
+    }
+}

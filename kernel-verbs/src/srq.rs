@@ -1,0 +1,59 @@
+//! Shared receive queues.
+
+use alloc::rc::Rc;
+
+use kernel_verbs_abi::verbs::{Errno, SrqAttr};
+
+use crate::qp::refuse;
+use crate::{Buffers, Error, ProtectionDomain, Refused, Result, Sink, raw};
+
+/// Receives that many queue pairs draw on (`ibv_srq`). Clones share it. Its buffers come back in
+/// any order, and do not flush when a queue pair fails.
+#[derive(Clone)]
+pub struct SharedReceiveQueue(pub(crate) raw::SharedReceiveQueue);
+
+impl ProtectionDomain {
+    /// Creates a shared receive queue for `max_wr` receives of up to `max_sge` pieces.
+    pub fn create_srq(&self, max_wr: u32, max_sge: u32) -> Result<SharedReceiveQueue> {
+        raw::SharedReceiveQueue::create(self, max_wr, max_sge).map(SharedReceiveQueue)
+    }
+}
+
+impl SharedReceiveQueue {
+    /// Posts a receive into `memory`.
+    #[inline(always)]
+    pub fn post_receive(&self, id: u64, memory: impl Sink) -> Result<(), Refused> {
+        let context = self.0.context();
+        self.0
+            .0
+            .receives
+            .stage(context, id, memory)
+            .map_err(|(error, memory)| refuse(error, memory))?;
+        context.0.submitter.publish();
+        Ok(())
+    }
+
+    /// Asks for one event when fewer than `limit` receives remain.
+    pub fn set_limit(&self, limit: u32) -> Result<()> {
+        self.0.set_limit(limit)
+    }
+
+    /// Its sizes and limit.
+    pub fn query(&self) -> Result<SrqAttr> {
+        self.0.query()
+    }
+
+    /// Names it in asynchronous events.
+    pub fn handle(&self) -> u32 {
+        self.0.handle()
+    }
+
+    /// Destroys it, and returns the buffers that it still held. It fails with `EBUSY` while a queue
+    /// pair or a clone is alive.
+    pub fn destroy(self) -> Result<Buffers> {
+        let hint = "a queue pair or a clone still uses the shared receive queue";
+        Rc::into_inner(self.0.0)
+            .ok_or_else(|| Error::verb("destroy", Errno::EBUSY, hint))?
+            .release()
+    }
+}
