@@ -10,8 +10,8 @@ use crate::verbs::{WcFlags, WcOpcode, WcStatus, WorkCompletion};
 
 /// Slots in a cache line.
 pub const SLOTS_PER_LINE: u32 = 2;
-/// The most slots in a ring.
-pub const MAX_SLOTS: u32 = 1 << 22;
+/// The most slots in a ring. The rest of a deeper queue waits in the device.
+pub const MAX_SLOTS: u32 = 1 << 16;
 
 const SLOT_WORDS: usize = 4;
 

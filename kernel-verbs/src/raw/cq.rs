@@ -5,7 +5,7 @@ use core::cell::{Cell, RefCell};
 use core::sync::atomic::Ordering;
 
 use kernel_verbs_abi::command::{CreateCq, ObjectKind, ResizeCq};
-use kernel_verbs_abi::completion::{Consumer, RingFlags, SLOTS_PER_LINE};
+use kernel_verbs_abi::completion::{Consumer, MAX_SLOTS, RingFlags, SLOTS_PER_LINE};
 use kernel_verbs_abi::shared::SharedLines;
 use kernel_verbs_abi::sleep::Activity;
 use kernel_verbs_abi::verbs::{Errno, WorkCompletion};
@@ -19,8 +19,6 @@ use crate::{Buffers, Context, Error, Notify, Result};
 
 /// The proxy reads the guest's index once a lap, and that costs a cache miss.
 const FEWEST_SLOTS: u32 = 64;
-/// The rest of a deeper queue waits in the device.
-const MOST_SLOTS: u32 = 1 << 16;
 
 /// A completion queue (`ibv_cq`). Clones share it.
 #[derive(Clone)]
@@ -34,7 +32,7 @@ struct State {
 }
 
 fn new_ring(context: &Context, verb: &'static str, depth: u32) -> Result<NewRing> {
-    let slots = depth.clamp(FEWEST_SLOTS, MOST_SLOTS).next_power_of_two();
+    let slots = depth.clamp(FEWEST_SLOTS, MAX_SLOTS).next_power_of_two();
     NewRing::new(context.link(), verb, slots, SLOTS_PER_LINE)
 }
 

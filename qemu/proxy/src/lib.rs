@@ -1,5 +1,36 @@
-//! Serves verbs to untrusted guests from one RDMA device.
+//! Serves verbs to untrusted guests from one RDMA device, on one thread.
+//!
+//! | to follow | read |
+//! |---|---|
+//! | the loop, and when it sleeps | `server`, `spin` |
+//! | a request, from the ring to the device | `submit` |
+//! | a completion, from the device to the ring | `relay` |
+//! | a hypercall | `guest`, then `control` |
+//! | how a guest comes and goes | [`client`], `sessions` |
+//! | what a device must do | [`device`] |
 
+pub mod client;
+mod context;
+mod control;
 pub mod device;
+mod guest;
+mod handles;
 mod mapping;
+mod protocol;
+mod quota;
+mod ram;
+mod relay;
+mod server;
+mod sessions;
 mod slab;
+mod spin;
+mod streams;
+mod submit;
+
+pub use kernel_verbs_abi::mailbox::DataPath;
+pub use protocol::{GuestStatus, Segment, Status, Traffic};
+pub use quota::Quotas;
+pub use server::{Config, Proxy};
+
+/// The most guests that one proxy serves at a time.
+pub const MAX_GUESTS: usize = 256;

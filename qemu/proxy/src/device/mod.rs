@@ -134,7 +134,7 @@ pub struct Event {
     pub subject: Subject,
 }
 
-/// What [`Device::progress`] adds to. It never names an object that has been destroyed.
+/// What [`Device::progress`] adds to. Its events never name a context that has been closed.
 #[derive(Debug, Default)]
 pub struct Progress {
     /// CQs that may hold completions. A CQ must appear at least once after each new completion or
@@ -247,9 +247,13 @@ pub trait Device: Send {
     /// Does a bounded slice of work, fairly among guests, and reports. The proxy calls it on every
     /// turn of its loop, so with nothing to do it costs nanoseconds, however many objects exist.
     fn progress(&mut self, progress: &mut Progress);
-    /// Makes sure that later completions make [`event_source`](Self::event_source) readable, and
-    /// returns when a timer needs `progress` next. The proxy calls `progress` before it blocks.
-    fn prepare_to_sleep(&mut self) -> Option<Duration>;
+    /// Makes sure that later completions make [`event_source`](Self::event_source) readable. The
+    /// proxy calls `progress` once more before it blocks.
+    fn prepare_to_sleep(&mut self) {}
+    /// When a timer needs `progress` next.
+    fn next_timer(&self) -> Option<Duration> {
+        None
+    }
     /// A descriptor, fixed for the device's life, that is readable while it has events to collect.
     fn event_source(&self) -> Option<BorrowedFd<'_>> {
         None

@@ -1,0 +1,122 @@
+//! The launcher's side of the proxy's socket.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use kernel_verbs_abi::mailbox::{DataPath, Mailbox};
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{
+    AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with,
+};
+
+use crate::mapping::Mapped;
+use crate::protocol::{self, Reply, Request, Segment, Status};
+
+const TIMEOUT: Duration = Duration::from_secs(20);
+
+/// What the proxy needs to know about a guest.
+pub struct GuestSpec<'a> {
+    /// A name for the log and the status.
+    pub name: &'a str,
+    /// Its RAM: a memfd that is sealed against shrinking.
+    pub ram: BorrowedFd<'a>,
+    /// Where that appears in guest-physical addresses.
+    pub segments: Vec<Segment>,
+    /// How it is to post and poll.
+    pub data_path: DataPath,
+    /// The connected or listening sockets that it may use.
+    pub streams: &'a [OwnedFd],
+}
+
+/// A connection to a proxy. It serves one request.
+pub struct Connection(pub(crate) OwnedFd);
+
+/// A new socket of the kind that the proxy speaks on.
+pub fn new_socket() -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+impl Connection {
+    /// Connects to the proxy that listens at `path`.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let socket = new_socket()?;
+        set_socket_timeout(&socket, Timeout::Send, Some(TIMEOUT))?;
+        connect(&socket, &SocketAddrUnix::new(path)?)?;
+        Ok(Self(socket))
+    }
+
+    /// Asks what the proxy is doing.
+    pub fn status(self) -> io::Result<Status> {
+        match self.ask(&Request::Status, &[])? {
+            (Reply::Status(status), _) => Ok(status),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+
+    /// Attaches a guest, which the proxy serves until the result is dropped.
+    pub fn attach(self, guest: GuestSpec<'_>) -> io::Result<Attachment> {
+        let GuestSpec { name, ram, segments, data_path, streams } = guest;
+        let fds: Vec<_> = [ram].into_iter().chain(streams.iter().map(AsFd::as_fd)).collect();
+        let (_, fds) = self
+            .ask(&Request::Attach { name: name.into(), segments, data_path: data_path.0 }, &fds)?;
+        let [mailbox, doorbell, interrupt]: [OwnedFd; 3] =
+            fds.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
+        Ok(Attachment {
+            view: Mapped::mailbox(mailbox.as_fd())?,
+            mailbox,
+            doorbell,
+            interrupt,
+            socket: self.0,
+        })
+    }
+
+    fn ask(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> io::Result<(Reply, Vec<OwnedFd>)> {
+        set_socket_timeout(&self.0, Timeout::Recv, Some(TIMEOUT))?;
+        protocol::send(self.0.as_fd(), request, fds)?;
+        match protocol::receive(self.0.as_fd(), RecvFlags::empty()) {
+            Ok((Reply::Refused(reason), _)) => Err(io::Error::other(reason)),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                Err(io::Error::other(format!("the proxy has not answered for {TIMEOUT:?}")))
+            }
+            outcome => outcome,
+        }
+    }
+}
+
+/// An attached guest's hypercall device.
+pub struct Attachment {
+    /// The device's shared memory.
+    pub mailbox: OwnedFd,
+    /// The eventfd that wakes the proxy.
+    pub doorbell: OwnedFd,
+    /// The eventfd that wakes the guest.
+    pub interrupt: OwnedFd,
+    /// Becomes readable when the proxy has detached the guest, or has died.
+    pub socket: OwnedFd,
+    view: Mapped<Mailbox>,
+}
+
+impl Attachment {
+    /// Asks the guest to finish.
+    pub fn request_stop(&self) {
+        self.view.view.stop_requested().store(1, SeqCst);
+        self.view.view.notices().fetch_add(1, SeqCst);
+        signal(&self.interrupt);
+    }
+
+    /// Tells the guest that its device is gone, unless the proxy has already said why.
+    pub fn declare_lost(&self, reason: &str) {
+        if !self.view.view.is_lost() {
+            self.view.view.declare_lost(reason);
+        }
+        signal(&self.interrupt);
+    }
+}
+
+/// It fails only if the counter is full, and then the reader is woken anyway.
+pub(crate) fn signal(eventfd: &OwnedFd) {
+    let _ = rustix::io::write(eventfd, &1_u64.to_ne_bytes());
+}

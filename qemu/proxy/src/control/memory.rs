@@ -1,0 +1,122 @@
+//! Hypercalls that take guest memory: contexts with their rings, domains, regions and windows.
+
+use std::collections::VecDeque;
+
+use kernel_verbs_abi::command::{
+    AllocPd, AllocWindow, Keys, Open, PageRun, RegisterMemory, RingPlace,
+};
+use kernel_verbs_abi::shared::{LINE_BYTES, SharedLines};
+use kernel_verbs_abi::submission::{Consumer, MAX_SLOTS, MIN_SLOTS};
+use kernel_verbs_abi::{CONTROL_BYTES, Handle, PAGE_BYTES, RingMemory};
+use zerocopy::FromBytes;
+
+use super::Hypercall;
+use crate::context::{Body, Context, MAX_CONTEXTS};
+use crate::device::{Access, DeviceFeatures, Errno, Error, GuestId, Result};
+use crate::mapping::Mapped;
+use crate::quota::Usage;
+use crate::ram::Range;
+
+impl Hypercall<'_> {
+    /// The range that the command's tail of page runs describes.
+    fn range(&self, offset: u64, length: u64) -> Result<Range> {
+        let runs = self.tail.chunks(size_of::<PageRun>()).map(PageRun::read_from_bytes);
+        let runs = runs.collect::<std::result::Result<Vec<_>, _>>();
+        self.guest.ram.check(
+            &runs.map_err(|_| Error::invalid("the last page run is cut short"))?,
+            offset,
+            length,
+        )
+    }
+
+    /// Maps a ring of `slots` at most, and adds what that costs to `usage`.
+    pub(super) fn map_ring<T>(
+        &self,
+        place: RingPlace,
+        slots: std::ops::RangeInclusive<u32>,
+        slots_per_line: u32,
+        usage: &mut Usage,
+        end: impl FnOnce(RingMemory<SharedLines>) -> T,
+    ) -> Result<Mapped<T>> {
+        let bad_place = || {
+            Error::invalid(format!("{place:?} needs a power of two in {slots:?}, on a cache line"))
+        };
+        if !slots.contains(&place.slots) || !place.slots.is_power_of_two() {
+            return Err(bad_place());
+        }
+        let lines = (place.slots / slots_per_line) as usize;
+        let range = self.range(place.offset.into(), (CONTROL_BYTES + lines * LINE_BYTES) as u64)?;
+        usage.mappings = range.mappings();
+        self.afford(*usage)?;
+        Mapped::ring(self.guest.ram.map(&range)?, lines, end).ok_or_else(bad_place)
+    }
+
+    pub(super) fn open(&mut self, Open { ring }: Open) -> Result<Handle> {
+        if self.guest.contexts.next_index() >= MAX_CONTEXTS {
+            return Err(Error::new(
+                Errno::EDQUOT,
+                format!("a guest has at most {MAX_CONTEXTS} contexts"),
+            ));
+        }
+        let mut usage = Usage::OBJECT;
+        let ring = self.map_ring(ring, MIN_SLOTS..=MAX_SLOTS, 1, &mut usage, Consumer::new)?;
+        let id = self.host.device.open(GuestId(self.guest.index))?;
+        self.charge(usage);
+        let (objects, relays) = Default::default();
+        Ok(self.guest.contexts.insert(Context {
+            id,
+            ring,
+            objects,
+            relays,
+            events: VecDeque::new(),
+            usage,
+        }))
+    }
+
+    pub(super) fn alloc_pd(&mut self, AllocPd {}: AllocPd) -> Result<Handle> {
+        let context = self.context()?.id;
+        self.afford(Usage::OBJECT)?;
+        let pd = self.host.device.alloc_pd(context)?;
+        self.insert(Body::Pd(pd), &[], Usage::OBJECT)
+    }
+
+    pub(super) fn register(&mut self, command: RegisterMemory) -> Result<Keys> {
+        let RegisterMemory { address, length, pd, access } = command;
+        let pd_id = self.context()?.pd(pd)?;
+        if !Access::all().contains(access) {
+            return Err(Error::new(
+                Errno::EOPNOTSUPP,
+                format!("unsupported access flags in {access:?}"),
+            ));
+        } else if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC)
+            && !access.contains(Access::LOCAL_WRITE)
+        {
+            return Err(Error::invalid(format!("access {access:?} needs LOCAL_WRITE too")));
+        } else if address.checked_add(length).is_none() {
+            return Err(Error::invalid(format!("{length} bytes at {address:#x} wrap around")));
+        }
+        let range = self.range(address % PAGE_BYTES, length)?;
+        let usage = Usage {
+            registered_bytes: range.page_bytes(),
+            mappings: range.mappings(),
+            ..Usage::OBJECT
+        };
+        self.afford(usage)?;
+        let region =
+            self.host.device.register(pd_id, self.guest.ram.map(&range)?, address, access)?;
+        let handle = self.insert(Body::Mr(region.mr), &[pd], usage)?;
+        Ok(Keys { handle, lkey: region.lkey, rkey: region.rkey })
+    }
+
+    pub(super) fn alloc_window(&mut self, AllocWindow { pd }: AllocWindow) -> Result<Keys> {
+        let pd_id = self.context()?.pd(pd)?;
+        if !self.host.limits.features.contains(DeviceFeatures::MEMORY_WINDOWS) {
+            let hint =
+                format!("type 2 memory windows are unsupported on {}", self.host.limits.name());
+            return Err(Error::new(Errno::EOPNOTSUPP, hint));
+        }
+        self.afford(Usage::OBJECT)?;
+        let (window, rkey) = self.host.device.alloc_window(pd_id)?;
+        Ok(Keys { handle: self.insert(Body::Mw(window), &[pd], Usage::OBJECT)?, lkey: 0, rkey })
+    }
+}

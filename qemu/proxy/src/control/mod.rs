@@ -1,0 +1,253 @@
+//! Hypercalls. The body is copied out of the mailbox once, and only the copy is used.
+
+mod memory;
+mod queues;
+mod teardown;
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use kernel_verbs_abi::command::*;
+use kernel_verbs_abi::mailbox::{BODY_BYTES, Call};
+use kernel_verbs_abi::{Handle, OLDEST_VERSION, VERSION};
+use zerocopy::IntoBytes;
+
+pub(crate) use teardown::close_all;
+
+use crate::context::{Body, Context, Object, Place, unknown};
+use crate::device::{ContextId, Cookie, Errno, Error, Result};
+use crate::guest::{Guest, Host, Violation};
+use crate::handles::index_of;
+use crate::quota::{MAPPINGS_OF_ALL_GUESTS, Usage};
+use crate::streams::Stream;
+
+/// One hypercall in progress.
+struct Hypercall<'a> {
+    host: &'a mut Host,
+    guest: &'a mut Guest,
+    context: Handle,
+    tail: &'a [u8],
+    reply_tail: Vec<u8>,
+}
+
+/// Carries out `call`, and posts the reply.
+pub(crate) fn serve(
+    host: &mut Host,
+    guest: &mut Guest,
+    call: Call,
+) -> std::result::Result<(), Violation> {
+    if call.length > BODY_BYTES as u64 {
+        return Err(format!("a hypercall of {} bytes", call.length));
+    } else if !guest.greeted && call.verb != Verb::HELLO {
+        return Err(format!("hypercall {} before the handshake", call.verb.0));
+    }
+    let mailbox = guest.mailbox.view;
+    let mut body = vec![0; call.length as usize];
+    mailbox.read_body(0, &mut body);
+    let hypercall =
+        Hypercall { host, guest, context: call.context, tail: &body, reply_tail: Vec::new() };
+    match hypercall.dispatch(call.verb) {
+        Ok(reply) => mailbox.post_reply(call.sequence, Errno(0), &reply),
+        Err(error) => {
+            mailbox.post_reply(call.sequence, error.errno.max(Errno::EPERM), error.hint.as_bytes())
+        }
+    }
+    Ok(())
+}
+
+impl Hypercall<'_> {
+    fn dispatch(self, verb: Verb) -> Result<Vec<u8>> {
+        match verb {
+            Verb::HELLO => self.run(Self::hello),
+            Verb::READ_CLOCK => {
+                self.run(|this, ReadClock {}| Ok(this.host.epoch.elapsed().as_nanos() as u64))
+            }
+            Verb::DRAIN => self.run(|_, Drain {}| Ok(())),
+            Verb::OPEN => self.run(Self::open),
+            Verb::DESTROY => self.run(Self::destroy),
+            Verb::QUERY_DEVICE => {
+                self.run(|this, QueryDevice {}| Ok(this.host.quotas.lower(this.host.limits)))
+            }
+            Verb::QUERY_PORT => self.run(|this, QueryPort { port }| {
+                let (context, port) = this.port(port)?;
+                this.host.device.query_port(context, port)
+            }),
+            Verb::QUERY_GID => self.run(|this, QueryGid { port, index }| {
+                let (context, port) = this.port(port)?;
+                this.host.device.query_gid(context, port, index)
+            }),
+            Verb::QUERY_PKEY => self.run(|this, QueryPkey { port, index }| {
+                let (context, port) = this.port(port)?;
+                this.host.device.query_pkey(context, port, index)
+            }),
+            Verb::ALLOC_PD => self.run(Self::alloc_pd),
+            Verb::REGISTER_MEMORY => self.run(Self::register),
+            Verb::ALLOC_WINDOW => self.run(Self::alloc_window),
+            Verb::CREATE_CQ => self.run(Self::create_cq),
+            Verb::RESIZE_CQ => self.run(Self::resize_cq),
+            Verb::CREATE_QP => self.run(Self::create_qp),
+            Verb::MODIFY_QP => self.run(Self::modify_qp),
+            Verb::QUERY_QP => self.run(|this, QueryQp { qp }| {
+                let qp = this.context()?.qp(qp)?.id;
+                this.host.device.query_qp(qp)
+            }),
+            Verb::CREATE_SRQ => self.run(Self::create_srq),
+            Verb::SET_SRQ_LIMIT => self.run(|this, SetSrqLimit { srq, limit }| {
+                let srq = this.context()?.srq(srq)?;
+                this.host.device.set_srq_limit(srq, limit)
+            }),
+            Verb::QUERY_SRQ => self.run(|this, QuerySrq { srq }| {
+                let srq = this.context()?.srq(srq)?;
+                this.host.device.query_srq(srq)
+            }),
+            Verb::CREATE_AH => self.run(Self::create_ah),
+            Verb::ATTACH_MULTICAST => self.run(Self::attach_multicast),
+            Verb::DETACH_MULTICAST => self.run(Self::detach_multicast),
+            Verb::NEXT_EVENT => self.run(Self::next_event),
+            Verb::OPEN_STREAM => self.run(|this, OpenStream { stream }| {
+                if granted(this.guest, stream)?.open(&this.host.poller)? {
+                    this.guest.mailbox.view.closed_streams().fetch_and(!(1 << stream), Relaxed);
+                }
+                Ok(())
+            }),
+            Verb::READ_STREAM => self.run(|this, ReadStream { stream, length }| {
+                granted(this.guest, stream)?.read(length as usize, &mut this.reply_tail)
+            }),
+            Verb::WRITE_STREAM => self
+                .run(|this, WriteStream { stream }| granted(this.guest, stream)?.write(this.tail)),
+            Verb::CLOSE_STREAM => {
+                self.run(|this, CloseStream { stream }| granted(this.guest, stream)?.shut_down())
+            }
+            Verb(number) => Err(Error::new(
+                Errno::EOPNOTSUPP,
+                format!("this proxy lacks hypercall {number}: upgrade it"),
+            )),
+        }
+    }
+
+    fn run<C: Command>(
+        mut self,
+        handler: impl FnOnce(&mut Self, C) -> Result<C::Reply>,
+    ) -> Result<Vec<u8>> {
+        let (command, _) = C::read_from_prefix(self.tail).map_err(|_| {
+            Error::invalid(format!(
+                "the command has {} of its {} bytes",
+                self.tail.len(),
+                size_of::<C>()
+            ))
+        })?;
+        self.tail = self.tail.get(tail_offset::<C>()..).unwrap_or_default();
+        let mut reply = handler(&mut self, command)?.as_bytes().to_vec();
+        if !self.reply_tail.is_empty() {
+            reply.resize(tail_offset::<C::Reply>(), 0);
+            reply.append(&mut self.reply_tail);
+        }
+        Ok(reply)
+    }
+
+    fn hello(&mut self, Hello { version, probe_address, probe_value }: Hello) -> Result<()> {
+        if !(OLDEST_VERSION.into()..=VERSION.into()).contains(&version) {
+            let hint = format!(
+                "the guest has ABI version {version} and the proxy serves {OLDEST_VERSION} to {VERSION}"
+            );
+            return Err(Error::new(Errno::EPROTO, hint));
+        }
+        if self.guest.ram.read_word(probe_address).ok() != Some(probe_value) {
+            let hint = format!(
+                "the guest and the proxy do not see the same memory at physical address {probe_address:#x}: \
+                 both must map one RAM file, shared"
+            );
+            return Err(Error::new(Errno::EFAULT, hint));
+        }
+        self.guest.greeted = true;
+        Ok(())
+    }
+
+    fn next_event(&mut self, NextEvent {}: NextEvent) -> Result<Event> {
+        let context = self.context()?;
+        while let Some(event) = context.events.pop_front() {
+            let general = matches!(event.subject, ObjectKind::CONTEXT | ObjectKind::PORT);
+            if general || context.objects.get(Handle { bits: event.object }).is_some() {
+                return Ok(event);
+            }
+        }
+        Err(Error::new(Errno::EAGAIN, ""))
+    }
+
+    fn context(&mut self) -> Result<&mut Context> {
+        self.guest
+            .contexts
+            .get_mut(self.context)
+            .ok_or_else(|| unknown(ObjectKind::CONTEXT, self.context))
+    }
+
+    fn port(&mut self, port: u32) -> Result<(ContextId, u8)> {
+        let count = self.host.limits.port_count.min(u8::MAX.into());
+        if !(1..=count).contains(&port) {
+            let device = self.host.limits.name();
+            return Err(Error::invalid(format!(
+                "{device} has no port {port}: its ports are 1 to {count}"
+            )));
+        }
+        Ok((self.context()?.id, port as u8))
+    }
+
+    /// The cookie of the object that is inserted next.
+    fn next_cookie(&mut self) -> Result<Cookie> {
+        let object = self.context()?.objects.next_index();
+        Ok(Place { guest: self.guest.index, context: index_of(self.context), object }.into())
+    }
+
+    /// Whether the quotas allow `usage`.
+    fn afford(&self, usage: Usage) -> Result<()> {
+        self.host.quotas.check(self.guest.usage, usage)?;
+        if self.host.usage.mappings + usage.mappings > MAPPINGS_OF_ALL_GUESTS {
+            let hint =
+                format!("all guests together have at most {MAPPINGS_OF_ALL_GUESTS} mappings");
+            return Err(Error::new(Errno::ENOMEM, hint));
+        }
+        Ok(())
+    }
+
+    fn charge(&mut self, usage: Usage) {
+        self.guest.usage.add(usage);
+        self.host.usage.add(usage);
+    }
+
+    fn refund(&mut self, usage: Usage) {
+        self.guest.usage.subtract(usage);
+        self.host.usage.subtract(usage);
+    }
+
+    fn insert(&mut self, body: Body, of: &[Handle], usage: Usage) -> Result<Handle> {
+        let objects = &mut self.context()?.objects;
+        let mut parents = [Handle::NONE; 4];
+        for (place, &parent) in parents.iter_mut().zip(of) {
+            if let Some(object) = objects.get_mut(parent) {
+                (*place, object.children) = (parent, object.children + 1);
+            }
+        }
+        let handle = objects.insert(Object { body, parents, children: 0, usage });
+        self.charge(usage);
+        Ok(handle)
+    }
+}
+
+fn granted(guest: &mut Guest, stream: u32) -> Result<&mut Stream> {
+    let count = guest.streams.len();
+    guest.streams.get_mut(stream as usize).ok_or_else(|| {
+        let hint = format!(
+            "stream {stream} is not among the {count} that were granted: see --listen and --connect"
+        );
+        Error::new(Errno::EACCES, hint)
+    })
+}
+
+/// Refuses `value` if it is over the device's `limit`, and names both.
+fn at_most(name: &str, value: u32, limit_name: &str, limit: u32) -> Result<()> {
+    if value > limit {
+        return Err(Error::invalid(format!(
+            "{name} is {value}, and the device's {limit_name} is {limit}"
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! Destroying objects: one that nothing uses, or all of a context, children first.
+
+use kernel_verbs_abi::Handle;
+use kernel_verbs_abi::command::{Destroy, ObjectKind};
+
+use super::Hypercall;
+use crate::context::{Body, Context, unknown};
+use crate::device::{Device, Errno, Error, Result};
+use crate::guest::{Guest, Host};
+use crate::handles::index_of;
+use crate::quota::Usage;
+
+const CHILDREN_FIRST: [ObjectKind; 7] = [
+    ObjectKind::QP,
+    ObjectKind::MW,
+    ObjectKind::SRQ,
+    ObjectKind::AH,
+    ObjectKind::MR,
+    ObjectKind::CQ,
+    ObjectKind::PD,
+];
+
+impl Hypercall<'_> {
+    pub(super) fn destroy(&mut self, Destroy { kind, object: handle }: Destroy) -> Result<()> {
+        let mut freed = Usage::default();
+        let outcome = if kind == ObjectKind::CONTEXT {
+            let context =
+                self.guest.contexts.remove(handle).ok_or_else(|| unknown(kind, handle))?;
+            close(&mut *self.host.device, context, &mut freed);
+            Ok(())
+        } else {
+            let context = self
+                .guest
+                .contexts
+                .get_mut(self.context)
+                .ok_or_else(|| unknown(ObjectKind::CONTEXT, self.context))?;
+            destroy(&mut *self.host.device, context, kind, handle, &mut freed)
+        };
+        self.refund(freed);
+        outcome
+    }
+}
+
+/// Closes every context of a guest that is leaving.
+pub(crate) fn close_all(host: &mut Host, guest: &mut Guest) {
+    let handles: Vec<_> = guest.contexts.iter().map(|(handle, _)| handle).collect();
+    for context in handles.into_iter().filter_map(|handle| guest.contexts.remove(handle)) {
+        close(&mut *host.device, context, &mut Usage::default());
+    }
+    host.usage.subtract(std::mem::take(&mut guest.usage));
+}
+
+fn close(device: &mut dyn Device, mut context: Context, freed: &mut Usage) {
+    context.relays = Default::default();
+    for kind in CHILDREN_FIRST {
+        let of_kind = context.objects.iter().filter(|(_, object)| object.body.kind() == kind);
+        for handle in of_kind.map(|(handle, _)| handle).collect::<Vec<_>>() {
+            // Closing the context releases what cannot be destroyed.
+            let _ = destroy(device, &mut context, kind, handle, freed);
+        }
+    }
+    device.close(context.id);
+    context.objects.iter().for_each(|(_, object)| freed.add(object.usage));
+    freed.add(context.usage);
+}
+
+fn destroy(
+    device: &mut dyn Device,
+    context: &mut Context,
+    kind: ObjectKind,
+    handle: Handle,
+    freed: &mut Usage,
+) -> Result<()> {
+    let object = context.objects.get_mut(handle).filter(|object| object.body.kind() == kind);
+    let object = object.ok_or_else(|| unknown(kind, handle))?;
+    if object.children > 0 {
+        let hint = format!("{} objects still use the {kind}: destroy those first", object.children);
+        return Err(Error::new(Errno::EBUSY, hint));
+    }
+    match &mut object.body {
+        Body::Pd(pd) => device.dealloc_pd(*pd)?,
+        Body::Mr(mr) => device.deregister(*mr)?,
+        Body::Mw(mw) => device.dealloc_window(*mw)?,
+        Body::Ah(ah) => device.destroy_ah(*ah)?,
+        Body::Srq { id, .. } => device.destroy_srq(*id)?,
+        Body::Cq(relay) => {
+            device.destroy_cq(relay.id)?;
+            context.relays.forget(index_of(handle), relay);
+        }
+        Body::Qp(qp) => {
+            while let Some((gid, lid)) = qp.groups.pop() {
+                freed.add(Usage::OBJECT);
+                device.detach_multicast(qp.id, gid, lid)?;
+            }
+            device.destroy_qp(qp.id)?;
+        }
+    }
+    freed.add(object.usage);
+    for parent in object.parents {
+        if let Some(parent) = context.objects.get_mut(parent) {
+            parent.children -= 1;
+        }
+    }
+    context.objects.remove(handle);
+    Ok(())
+}

@@ -1,0 +1,354 @@
+//! One attempt at a request on RC or UC. Keys are checked again for every chunk of a long message.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use univerbs_proxy::device::{
+    Access, Data, EventKind, Opcode, PdId, QpId, QpState, QpType, SendFlags, SendRequest, Sge,
+    Target, WcFlags, WcOpcode, WcStatus, WorkCompletion,
+};
+
+use crate::SoftHca;
+use crate::copy::{Sink, Source, Spans, copy};
+use crate::keys::length_of;
+use crate::port;
+use crate::scheduler::{Attempt, Work};
+use crate::transitions::PSN_MASK;
+
+/// Why a request did not go through.
+#[derive(Clone, Copy)]
+enum Fault {
+    /// The requester's own.
+    Local(WcStatus),
+    Unanswered,
+    NoReceive,
+    /// The responder's QP does not allow the operation.
+    InvalidRequest,
+    /// The remote key, range or access is wrong.
+    Access,
+    /// The responder's receive failed with the first, and the requester gets the second.
+    Receive(WcStatus, WcStatus),
+}
+
+const LOCAL_PROTECTION: Fault = Fault::Local(WcStatus::LOCAL_PROTECTION_ERROR);
+
+/// The two ends of a request.
+#[derive(Clone, Copy)]
+struct Ends {
+    local_pd: PdId,
+    responder: QpId,
+    responder_number: u32,
+    responder_pd: PdId,
+}
+
+impl SoftHca {
+    #[inline(always)]
+    pub(crate) fn send_connected(&mut self, id: QpId, work: &Work<'_>) -> Attempt {
+        if matches!(work.request.opcode, Opcode::BIND_WINDOW | Opcode::LOCAL_INVALIDATE) {
+            return Attempt::Finished(self.change_window(id, work.request));
+        }
+        let Some(ends) = self.find_responder(id) else {
+            let fault = if self.local_memory_is_valid(id, work) {
+                Fault::Unanswered
+            } else {
+                LOCAL_PROTECTION
+            };
+            return self.handle_fault(id, id, fault);
+        };
+        match self.transfer(id, ends, work) {
+            Ok(()) if work.chunk.end < work.length => Attempt::Unfinished(work.chunk.end),
+            Ok(()) => {
+                let attr = &mut self.qp(id).attr;
+                let packets = (work.length.saturating_sub(1) >> (7 + attr.path_mtu.0)) as u32 + 1;
+                attr.sq_psn = (attr.sq_psn + packets) & PSN_MASK;
+                self.qp(ends.responder).attr.rq_psn = attr.sq_psn;
+                Attempt::Finished(WcStatus::SUCCESS)
+            }
+            Err(fault) => self.handle_fault(id, ends.responder, fault),
+        }
+    }
+
+    /// The QP numbered `number`, found by way of the hint in QP `id`.
+    #[inline(always)]
+    pub(crate) fn find_qp(&mut self, id: QpId, number: u32) -> Option<QpId> {
+        let hint = self.qp(id).peer_hint;
+        if self.qps.get(hint.0).is_some_and(|qp| qp.number == number) {
+            return Some(hint);
+        }
+        self.qp(id).peer_hint = *self.qps_by_number.get(&number)?;
+        Some(self.qp(id).peer_hint)
+    }
+
+    /// A responder listens only to the QP and the port that it is connected to.
+    #[inline(always)]
+    fn find_responder(&mut self, id: QpId) -> Option<Ends> {
+        let number = self.qp(id).attr.dest_qpn;
+        let responder = self.find_qp(id, number)?;
+        let (qp, peer) = (self.qps.get(id.0)?, self.qps.get(responder.0)?);
+        let connected = peer.is_receiving()
+            && peer.attr.dest_qpn == qp.number
+            && peer.peer_guest == Some(qp.guest)
+            && qp.peer_guest == Some(peer.guest)
+            && peer.init.transport == qp.init.transport
+            && peer.attr.pkey_index == qp.attr.pkey_index
+            && (peer.attr.rq_psn == qp.attr.sq_psn || qp.init.transport == QpType::UC);
+        let ends =
+            Ends { local_pd: qp.pd, responder, responder_number: number, responder_pd: peer.pd };
+        if connected && peer.attr.state == QpState::RTR && !peer.established {
+            self.completions.events.push(peer.event(EventKind::COMMUNICATION_ESTABLISHED));
+            self.qp(responder).established = true;
+        }
+        connected.then_some(ends)
+    }
+
+    #[cold]
+    fn local_memory_is_valid(&mut self, id: QpId, work: &Work<'_>) -> bool {
+        let pd = self.qp(id).pd;
+        !work.request.opcode.carries_data()
+            || self.keys.gather(pd, work.data, &mut Spans::new()).is_some()
+    }
+
+    #[inline(always)]
+    fn transfer(&mut self, id: QpId, ends: Ends, work: &Work<'_>) -> Result<(), Fault> {
+        match (work.request.opcode, work.request.target, work.data) {
+            (Opcode::READ, Target::Memory { address, rkey }, Data::Registered(sges)) => {
+                self.check_read_depth(id, ends)?;
+                self.read(ends, work, Sge { address, length: work.length as u32, lkey: rkey }, sges)
+            }
+            (_, Target::Memory { address, rkey }, _) => {
+                self.write(id, ends, work, Sge { address, length: work.length as u32, lkey: rkey })
+            }
+            (
+                opcode,
+                Target::Atomic { address, rkey, compare_add, swap },
+                Data::Registered(sges),
+            ) => {
+                self.check_read_depth(id, ends)?;
+                let swap = (opcode == Opcode::COMPARE_SWAP).then_some(swap);
+                self.atomic(ends, Sge { address, length: 8, lkey: rkey }, compare_add, swap, sges)
+            }
+            _ => self.send(id, ends, work),
+        }
+    }
+
+    #[inline(always)]
+    fn check_read_depth(&mut self, id: QpId, ends: Ends) -> Result<(), Fault> {
+        if self.qp(id).attr.max_rd_atomic == 0 {
+            Err(Fault::Local(WcStatus::LOCAL_QP_OPERATION_ERROR))
+        } else if self.qp(ends.responder).attr.max_dest_rd_atomic == 0 {
+            Err(Fault::InvalidRequest)
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline(always)]
+    fn check_allowed(&self, ends: Ends, access: Access) -> Result<(), Fault> {
+        let allowed =
+            self.qps.get(ends.responder.0).is_some_and(|qp| qp.attr.access.contains(access));
+        if allowed { Ok(()) } else { Err(Fault::InvalidRequest) }
+    }
+
+    #[inline(always)]
+    fn write(&mut self, id: QpId, ends: Ends, work: &Work<'_>, remote: Sge) -> Result<(), Fault> {
+        let mut from = Spans::new();
+        self.keys.gather(ends.local_pd, work.data, &mut from).ok_or(LOCAL_PROTECTION)?;
+        self.check_allowed(ends, Access::REMOTE_WRITE)?;
+        // An empty WRITE needs no key.
+        let to = self.keys.remote(
+            ends.responder_pd,
+            ends.responder_number,
+            remote,
+            Access::REMOTE_WRITE,
+        );
+        if to.is_none() && work.length > 0 {
+            return Err(Fault::Access);
+        }
+        let responder = self.qps.get_mut(ends.responder.0).ok_or(Fault::Unanswered)?;
+        let last = work.chunk.end == work.length;
+        let mut receive = None;
+        if last && work.request.opcode == Opcode::WRITE_WITH_IMMEDIATE {
+            receive = Some(
+                responder
+                    .take_receive(&mut self.srqs, &mut self.completions.events)
+                    .ok_or(Fault::NoReceive)?,
+            );
+        }
+        copy(&from, to.as_slice(), work.chunk.clone(), 0);
+        drop(from);
+        if self.touched_guests.last() != Some(&responder.guest) {
+            self.touched_guests.push(responder.guest);
+        }
+        if let Some(receive) = receive {
+            self.complete_receive(id, ends, work, receive.id, WcOpcode::RECEIVE_WRITE_IMMEDIATE);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn read(
+        &mut self,
+        ends: Ends,
+        work: &Work<'_>,
+        remote: Sge,
+        sges: &[Sge],
+    ) -> Result<(), Fault> {
+        self.check_allowed(ends, Access::REMOTE_READ)?;
+        let from =
+            self.keys.remote(ends.responder_pd, ends.responder_number, remote, Access::REMOTE_READ);
+        if from.is_none() && work.length > 0 {
+            return Err(Fault::Access);
+        }
+        let mut to = Spans::new();
+        self.keys.local(ends.local_pd, sges, &mut to).ok_or(LOCAL_PROTECTION)?;
+        copy(from.as_slice(), &to, work.chunk.clone(), 0);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn atomic(
+        &mut self,
+        ends: Ends,
+        remote: Sge,
+        operand: u64,
+        swap: Option<u64>,
+        sges: &[Sge],
+    ) -> Result<(), Fault> {
+        if length_of(Data::Registered(sges)) != 8 {
+            return Err(Fault::Local(WcStatus::LOCAL_LENGTH_ERROR));
+        }
+        self.check_allowed(ends, Access::REMOTE_ATOMIC)?;
+        let target: Sink<'_> = self
+            .keys
+            .remote(ends.responder_pd, ends.responder_number, remote, Access::REMOTE_ATOMIC)
+            .ok_or(Fault::Access)?;
+        let word = target.word().ok_or(Fault::InvalidRequest)?;
+        let (Ok(old) | Err(old)) = match swap {
+            Some(swap) => word.compare_exchange(operand, swap, SeqCst, SeqCst),
+            None => Ok(word.fetch_add(operand, SeqCst)),
+        };
+        self.touched_guests.extend(self.qps.get(ends.responder.0).map(|qp| qp.guest));
+        let mut to = Spans::new();
+        self.keys.local(ends.local_pd, sges, &mut to).ok_or(LOCAL_PROTECTION)?;
+        copy(&[Source::of(&old.to_ne_bytes())], &to, 0..8, 0);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn send(&mut self, id: QpId, ends: Ends, work: &Work<'_>) -> Result<(), Fault> {
+        let (mut from, mut to) = (Spans::new(), Spans::new());
+        self.keys.gather(ends.local_pd, work.data, &mut from).ok_or(LOCAL_PROTECTION)?;
+        let responder = self.qps.get_mut(ends.responder.0).ok_or(Fault::Unanswered)?;
+        let receive = responder
+            .take_receive(&mut self.srqs, &mut self.completions.events)
+            .ok_or(Fault::NoReceive)?;
+        let invalidates = work.request.opcode == Opcode::SEND_WITH_INVALIDATE;
+        let outcome = if length_of(Data::Registered(&receive.sges)) < work.length as u64 {
+            Err(Fault::Receive(WcStatus::LOCAL_LENGTH_ERROR, WcStatus::REMOTE_INVALID_REQUEST))
+        } else if work.length > 0 && self.keys.local(receive.pd, &receive.sges, &mut to).is_none() {
+            Err(Fault::Receive(WcStatus::LOCAL_PROTECTION_ERROR, WcStatus::REMOTE_OPERATION_ERROR))
+        } else if invalidates
+            && !self.keys.can_invalidate(
+                ends.responder_pd,
+                Some(ends.responder_number),
+                work.request.immediate,
+            )
+        {
+            Err(Fault::Receive(WcStatus::LOCAL_ACCESS_ERROR, WcStatus::REMOTE_ACCESS_ERROR))
+        } else {
+            copy(&from, &to, work.chunk.clone(), 0);
+            Ok(())
+        };
+        drop((from, to));
+        if outcome.is_err() || work.chunk.end < work.length {
+            responder.claimed = Some(receive);
+            return outcome;
+        }
+        if invalidates {
+            self.keys.invalidate(work.request.immediate);
+        }
+        self.complete_receive(id, ends, work, receive.id, WcOpcode::RECEIVE);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn complete_receive(
+        &mut self,
+        id: QpId,
+        ends: Ends,
+        work: &Work<'_>,
+        receive: u64,
+        opcode: WcOpcode,
+    ) {
+        let sender = self.qp(id);
+        let (source_qp, slid, sl) =
+            (sender.number, port::lid(sender.guest), sender.attr.address.sl);
+        let responder = self.qp(ends.responder);
+        let (cq, wc) = (responder.init.recv_cq, responder.received(receive, WcStatus::SUCCESS));
+        let pkey_index = responder.attr.pkey_index;
+        self.completions.push(
+            cq,
+            WorkCompletion { opcode, source_qp, slid, sl, pkey_index, ..announce(work, wc) },
+        );
+    }
+
+    fn change_window(&mut self, id: QpId, request: &SendRequest) -> WcStatus {
+        let (pd, number) = (self.qp(id).pd, self.qp(id).number);
+        let done = match request.target {
+            Target::Window(bind) => self.keys.bind(pd, number, &bind),
+            _ => self
+                .keys
+                .can_invalidate(pd, None, request.immediate)
+                .then(|| self.keys.invalidate(request.immediate)),
+        };
+        if done.is_some() { WcStatus::SUCCESS } else { WcStatus::WINDOW_BIND_ERROR }
+    }
+
+    /// On UC the requester hears of no fault but its own.
+    #[cold]
+    fn handle_fault(&mut self, id: QpId, responder: QpId, fault: Fault) -> Attempt {
+        let reliable = self.qp(id).init.transport == QpType::RC;
+        let qp = self.qps.get_mut(responder.0).expect("the QP exists");
+        let status = match fault {
+            Fault::Local(status) => return Attempt::Finished(status),
+            Fault::Receive(own, remote) => {
+                if let Some(receive) = qp.claimed.take() {
+                    self.completions.push(qp.init.recv_cq, qp.received(receive.id, own));
+                }
+                remote
+            }
+            _ if !reliable => return Attempt::Finished(WcStatus::SUCCESS),
+            Fault::Unanswered => return Attempt::Unanswered,
+            Fault::NoReceive => {
+                if !std::mem::replace(&mut qp.starves_peer, true)
+                    && let Some(srq) = qp.init.srq.and_then(|srq| self.srqs.get_mut(srq.0))
+                {
+                    srq.starving.push_back(responder);
+                }
+                return Attempt::NotReady(qp.attr.min_rnr_timer);
+            }
+            Fault::InvalidRequest => {
+                self.completions.events.push(qp.event(EventKind::QP_REQUEST_ERROR));
+                WcStatus::REMOTE_INVALID_REQUEST
+            }
+            Fault::Access => {
+                self.completions.events.push(qp.event(EventKind::QP_ACCESS_ERROR));
+                WcStatus::REMOTE_ACCESS_ERROR
+            }
+        };
+        self.fail_responder(responder, id);
+        Attempt::Finished(if reliable { status } else { WcStatus::SUCCESS })
+    }
+}
+
+/// Adds what a message says about itself to the completion of its receive.
+#[inline(always)]
+pub fn announce(work: &Work<'_>, wc: WorkCompletion) -> WorkCompletion {
+    let mut flags = match work.request.opcode {
+        Opcode::SEND_WITH_IMMEDIATE | Opcode::WRITE_WITH_IMMEDIATE => WcFlags::WITH_IMMEDIATE,
+        Opcode::SEND_WITH_INVALIDATE => WcFlags::WITH_INVALIDATE,
+        _ => WcFlags::empty(),
+    };
+    let immediate = if flags.is_empty() { 0 } else { work.request.immediate };
+    flags.set(WcFlags::SOLICITED, work.request.flags.contains(SendFlags::SOLICITED));
+    WorkCompletion { flags, immediate, byte_len: work.length as u32, ..wc }
+}

@@ -1,0 +1,122 @@
+//! The only code of soft0 that touches guest memory.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+
+use univerbs_proxy::device::Mapping;
+
+use crate::port::MAX_SGE;
+
+/// Bytes that stay mapped for `'a`.
+#[derive(Clone, Copy)]
+pub struct Span<'a, const WRITABLE: bool> {
+    start: *mut u8,
+    length: usize,
+    lifetime: PhantomData<&'a ()>,
+}
+
+pub type Source<'a> = Span<'a, false>;
+pub type Sink<'a> = Span<'a, true>;
+/// A checked scatter/gather list, without its empty entries.
+pub type Spans<'a, const WRITABLE: bool> = heapless::Vec<Span<'a, WRITABLE>, MAX_SGE>;
+
+impl<'a, const WRITABLE: bool> Span<'a, WRITABLE> {
+    /// The `length` bytes at `offset`, if they lie inside.
+    #[inline(always)]
+    pub fn within(mapping: &'a Mapping, offset: u64, length: u64) -> Option<Self> {
+        (offset.checked_add(length)? <= mapping.len() as u64).then(|| Self {
+            start: mapping.as_ptr().wrapping_add(offset as usize),
+            length: length as usize,
+            lifetime: PhantomData,
+        })
+    }
+}
+
+impl<'a> Source<'a> {
+    #[inline(always)]
+    pub fn of(bytes: &'a [u8]) -> Self {
+        Self { start: bytes.as_ptr().cast_mut(), length: bytes.len(), lifetime: PhantomData }
+    }
+}
+
+impl Sink<'_> {
+    /// The span as one word, if it is an aligned one.
+    #[inline(always)]
+    pub fn word(&self) -> Option<&AtomicU64> {
+        let word = self.start.cast::<u64>();
+        // SAFETY: the word is mapped and aligned, and this thread makes no other access meanwhile.
+        (self.length == 8 && word.is_aligned()).then(|| unsafe { AtomicU64::from_ptr(word) })
+    }
+}
+
+/// The parts of `spans` from `offset` on.
+#[inline(always)]
+fn skip<const W: bool>(
+    spans: &[Span<'_, W>],
+    mut offset: usize,
+) -> impl Iterator<Item = (*mut u8, usize)> {
+    spans.iter().filter_map(move |span| {
+        let skipped = offset.min(span.length);
+        offset -= skipped;
+        (skipped < span.length).then(|| (span.start.wrapping_add(skipped), span.length - skipped))
+    })
+}
+
+/// Copies `range` of the message in `from` to the same place in `to`, moved on by `shift` bytes.
+/// It stops early if either list ends. The last byte becomes visible last.
+#[inline(always)]
+pub fn copy(from: &[Source<'_>], to: &[Sink<'_>], range: Range<usize>, shift: usize) {
+    if let ([source], [sink]) = (from, to)
+        && range.start < range.end
+        && range.end <= source.length.min(sink.length.saturating_sub(shift))
+    {
+        // SAFETY: the range was just found to lie in both spans.
+        return unsafe {
+            copy_piece(
+                source.start.add(range.start),
+                sink.start.add(range.start + shift),
+                range.len(),
+            )
+        };
+    }
+    copy_lists(from, to, range, shift);
+}
+
+#[inline(never)]
+fn copy_lists(from: &[Source<'_>], to: &[Sink<'_>], range: Range<usize>, shift: usize) {
+    let (mut sources, mut sinks) = (skip(from, range.start), skip(to, range.start + shift));
+    let (mut source, mut sink, mut left) = (sources.next(), sinks.next(), range.len());
+    while let (Some((from, available)), Some((to, room)), 1..) = (source, sink, left) {
+        let length = left.min(available).min(room);
+        // SAFETY: `skip` gives no empty part, and `length` is within both.
+        unsafe { copy_piece(from, to, length) };
+        left -= length;
+        source = if length < available {
+            Some((from.wrapping_add(length), available - length))
+        } else {
+            sources.next()
+        };
+        sink = if length < room {
+            Some((to.wrapping_add(length), room - length))
+        } else {
+            sinks.next()
+        };
+    }
+}
+
+/// # Safety
+/// `length` is not zero, and that many bytes are readable at `from` and writable at `to`.
+#[inline(always)]
+unsafe fn copy_piece(from: *const u8, to: *mut u8, length: usize) {
+    let last = length - 1;
+    // SAFETY: the caller's promise. The two may overlap, and a guest may change either meanwhile,
+    // which can garble only its own message.
+    unsafe {
+        let last_byte = from.add(last).read_volatile();
+        // `memmove` writes in any order, and a guest that watches the last byte must find the rest.
+        std::ptr::copy(from, to, last);
+        AtomicU8::from_ptr(to.add(last)).store(last_byte, Ordering::Release);
+    }
+}

@@ -1,0 +1,209 @@
+//! Memory regions and windows, by key. A key is an index above an 8-bit tag.
+
+use std::collections::VecDeque;
+
+use univerbs_proxy::device::{Access, Bind, Data, Errno, Error, Mapping, PdId, Result, Sge};
+
+use crate::copy::{Source, Span, Spans};
+
+const TAG_BITS: u32 = 8;
+const MAX_INDEX: usize = (1 << (32 - TAG_BITS)) - 1;
+
+struct Entry {
+    key: u32,
+    pd: PdId,
+    /// Absent in an unbound window, and in a free entry.
+    grant: Option<Grant>,
+    is_window: bool,
+    bound_windows: u32,
+}
+
+struct Grant {
+    memory: Mapping,
+    iova: u64,
+    access: Access,
+    /// For a window: its region, and the only QP through which it works.
+    binding: Option<(u32, u32)>,
+}
+
+pub struct Keys {
+    entries: Vec<Entry>,
+    /// First in, first out, so that a key comes round as late as it can.
+    free: VecDeque<u32>,
+}
+
+impl Default for Keys {
+    /// Index 0 is never used, so no key is 0.
+    fn default() -> Self {
+        Self { entries: vec![Entry::free(0)], free: VecDeque::new() }
+    }
+}
+
+impl Entry {
+    fn free(key: u32) -> Self {
+        Self { key, pd: PdId(u32::MAX), grant: None, is_window: false, bound_windows: 0 }
+    }
+}
+
+impl Keys {
+    pub fn len(&self) -> usize {
+        self.entries.len() - 1 - self.free.len()
+    }
+
+    /// Adds a region, or with no `region` an unbound window. Returns its index and key.
+    pub fn insert(
+        &mut self,
+        pd: PdId,
+        region: Option<(Mapping, u64, Access)>,
+    ) -> Result<(u32, u32)> {
+        let index = match self.free.pop_front() {
+            Some(index) => index,
+            None if self.entries.len() > MAX_INDEX => {
+                return Err(Error::new(Errno::ENOMEM, "soft0 has no keys left"));
+            }
+            None => {
+                self.entries.push(Entry::free(0));
+                self.entries.len() as u32 - 1
+            }
+        };
+        let entry = &mut self.entries[index as usize];
+        let key = index << TAG_BITS | u32::from((entry.key as u8).wrapping_add(1));
+        let grant =
+            region.map(|(memory, iova, access)| Grant { memory, iova, access, binding: None });
+        *entry = Entry { key, pd, is_window: grant.is_none(), grant, bound_windows: 0 };
+        Ok((index, key))
+    }
+
+    pub fn remove(&mut self, index: u32) -> Result<()> {
+        let windows = self.entries[index as usize].bound_windows;
+        if windows > 0 {
+            return Err(Error::new(
+                Errno::EBUSY,
+                format!("{windows} windows are bound to the region"),
+            ));
+        }
+        self.revoke(index);
+        let entry = &mut self.entries[index as usize];
+        *entry = Entry::free(entry.key);
+        self.free.push_back(index);
+        Ok(())
+    }
+
+    fn revoke(&mut self, index: u32) {
+        if let Some(Grant { binding: Some((region, _)), .. }) =
+            self.entries[index as usize].grant.take()
+        {
+            self.entries[region as usize].bound_windows -= 1;
+        }
+    }
+
+    /// Binds a window for the QP numbered `qp` in `pd`, if all is in order.
+    pub fn bind(&mut self, pd: PdId, qp: u32, bind: &Bind) -> Option<()> {
+        let (window, region) =
+            (self.entries.get(bind.window.0 as usize)?, self.entries.get(bind.region.0 as usize)?);
+        let under = region.grant.as_ref().filter(|_| !region.is_window && region.pd == pd)?;
+        let writes = bind.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        let needed = if writes { Access::MW_BIND | Access::LOCAL_WRITE } else { Access::MW_BIND };
+        if !window.is_window
+            || window.pd != pd
+            || window.grant.is_some()
+            || !under.access.contains(needed)
+            || bind.length == 0
+        {
+            return None;
+        }
+        let memory = under
+            .memory
+            .slice(bind.address.checked_sub(under.iova)? as usize, bind.length as usize)?;
+        self.entries[bind.region.0 as usize].bound_windows += 1;
+        let window = &mut self.entries[bind.window.0 as usize];
+        window.key = bind.window.0 << TAG_BITS | u32::from(bind.rkey as u8);
+        window.grant = Some(Grant {
+            memory,
+            iova: bind.address,
+            access: bind.access,
+            binding: Some((bind.region.0, qp)),
+        });
+        Some(())
+    }
+
+    /// Whether `key` is that of a window that is bound in `pd`, and if `qp` is given, for that QP.
+    pub fn can_invalidate(&self, pd: PdId, qp: Option<u32>, key: u32) -> bool {
+        let binding = self.grant(pd, key).and_then(|grant| grant.binding);
+        binding.is_some_and(|(_, bound_qp)| qp.is_none_or(|qp| qp == bound_qp))
+    }
+
+    /// The caller has found that it can.
+    pub fn invalidate(&mut self, key: u32) {
+        self.revoke(key >> TAG_BITS);
+    }
+
+    #[inline(always)]
+    fn grant(&self, pd: PdId, key: u32) -> Option<&Grant> {
+        let entry = self.entries.get((key >> TAG_BITS) as usize)?;
+        entry.grant.as_ref().filter(|_| entry.key == key && entry.pd == pd)
+    }
+
+    /// The memory that a peer of the QP numbered `qp` asks for.
+    #[inline(always)]
+    pub fn remote<const W: bool>(
+        &self,
+        pd: PdId,
+        qp: u32,
+        sge: Sge,
+        access: Access,
+    ) -> Option<Span<'_, W>> {
+        let grant = self.grant(pd, sge.lkey)?;
+        if !grant.access.contains(access)
+            || grant.binding.is_some_and(|(_, bound_qp)| bound_qp != qp)
+        {
+            return None;
+        }
+        Span::within(&grant.memory, sge.address.checked_sub(grant.iova)?, sge.length.into())
+    }
+
+    /// Adds the memory of a local list to `spans`. An empty entry needs no key.
+    #[inline(always)]
+    pub fn local<'a, const W: bool>(
+        &'a self,
+        pd: PdId,
+        sges: &[Sge],
+        spans: &mut Spans<'a, W>,
+    ) -> Option<()> {
+        for sge in sges.iter().filter(|sge| sge.length > 0) {
+            let grant = self.grant(pd, sge.lkey)?;
+            if grant.binding.is_some() || W && !grant.access.contains(Access::LOCAL_WRITE) {
+                return None;
+            }
+            let span = Span::within(
+                &grant.memory,
+                sge.address.checked_sub(grant.iova)?,
+                sge.length.into(),
+            )?;
+            spans.push(span).ok()?;
+        }
+        Some(())
+    }
+
+    /// Adds what a SEND or WRITE reads to `spans`.
+    #[inline(always)]
+    pub fn gather<'a>(
+        &'a self,
+        pd: PdId,
+        data: Data<'a>,
+        spans: &mut Spans<'a, false>,
+    ) -> Option<()> {
+        match data {
+            Data::Registered(sges) => self.local(pd, sges, spans),
+            Data::Inline(bytes) => spans.push(Source::of(bytes)).ok(),
+        }
+    }
+}
+
+#[inline(always)]
+pub fn length_of(data: Data<'_>) -> u64 {
+    match data {
+        Data::Registered(sges) => sges.iter().map(|sge| u64::from(sge.length)).sum(),
+        Data::Inline(bytes) => bytes.len() as u64,
+    }
+}

@@ -1,0 +1,46 @@
+//! `soft0`: an RDMA device with the semantics of InfiniBand, which moves data between guests with
+//! one copy. Each guest has a port of its own on one subnet.
+//!
+//! | to follow | read |
+//! |---|---|
+//! | the verbs | `verbs`, and `transitions` for the QP state machine |
+//! | a send queue: order, retries, flushing | `scheduler` |
+//! | one request | `connected` or `datagram`, then `keys` and `copy` |
+
+mod connected;
+mod copy;
+mod datagram;
+mod keys;
+mod port;
+mod queues;
+mod scheduler;
+mod transitions;
+mod verbs;
+
+use std::collections::HashMap;
+
+use univerbs_proxy::device::{AddressAttr, ContextId, Gid, GuestId, PdId, QpId, Slab};
+
+use crate::keys::Keys;
+use crate::queues::{Completions, Qp, Srq};
+use crate::scheduler::Scheduler;
+
+/// The device's name.
+pub const NAME: &str = "soft0";
+
+/// The embedded device.
+#[derive(Default)]
+pub struct SoftHca {
+    contexts: Slab<GuestId>,
+    pds: Slab<ContextId>,
+    keys: Keys,
+    qps: Slab<Qp>,
+    srqs: Slab<Srq>,
+    ahs: Slab<(PdId, AddressAttr)>,
+    completions: Completions,
+    scheduler: Scheduler,
+    qps_by_number: HashMap<u32, QpId>,
+    last_qp_number: u32,
+    groups: HashMap<(Gid, u16), Vec<QpId>>,
+    touched_guests: Vec<GuestId>,
+}

@@ -1,0 +1,203 @@
+//! Queue pairs, receive queues and completion queues, as data.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use smallvec::SmallVec;
+use univerbs_proxy::device::{
+    ContextId, Cookie, CqId, Data, Errno, Event, EventKind, GuestId, PdId, QpAttr, QpId, QpInit,
+    QpState, SendFlags, SendRequest, Sge, Slab, Subject, WcOpcode, WcStatus, WorkCompletion,
+};
+
+pub struct Qp {
+    pub number: u32,
+    pub guest: GuestId,
+    pub context: ContextId,
+    pub pd: PdId,
+    pub init: QpInit,
+    /// Its `sq_psn` and `rq_psn` move on with the traffic.
+    pub attr: QpAttr,
+    /// The guest that `attr.address` leads to.
+    pub peer_guest: Option<GuestId>,
+    /// Where the last destination was found. It is checked before use.
+    pub peer_hint: QpId,
+    pub sends: VecDeque<QueuedSend>,
+    pub head: HeadOfQueue,
+    /// It is in its guest's run queue.
+    pub scheduled: bool,
+    pub receives: ReceiveQueue,
+    /// The receive that a message in progress is filling.
+    pub claimed: Option<Receive>,
+    /// Its peer waits for a receive.
+    pub starves_peer: bool,
+    pub established: bool,
+}
+
+/// How far the oldest send has come.
+#[derive(Clone, Copy, Default)]
+pub struct HeadOfQueue {
+    pub copied: usize,
+    pub timeouts: u8,
+    pub rnr_naks: u8,
+    pub wait: Option<Wait>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Wait {
+    pub until: Instant,
+    /// What the send ends with if the wait runs out.
+    pub failure: Option<WcStatus>,
+}
+
+pub struct QueuedSend {
+    pub request: SendRequest,
+    sges: SmallVec<[Sge; 1]>,
+    inline: Box<[u8]>,
+}
+
+impl QueuedSend {
+    pub fn new(request: SendRequest, data: Data<'_>) -> Self {
+        match data {
+            Data::Registered(sges) => {
+                Self { request, sges: SmallVec::from_slice(sges), inline: Box::default() }
+            }
+            Data::Inline(bytes) => Self { request, sges: SmallVec::new(), inline: bytes.into() },
+        }
+    }
+
+    pub fn data(&self) -> Data<'_> {
+        if self.request.flags.contains(SendFlags::INLINE) {
+            Data::Inline(&self.inline)
+        } else {
+            Data::Registered(&self.sges)
+        }
+    }
+}
+
+pub struct Receive {
+    pub id: u64,
+    pub sges: SmallVec<[Sge; 1]>,
+    /// That of the queue it was posted on.
+    pub pd: PdId,
+}
+
+pub struct ReceiveQueue {
+    pub posted: VecDeque<Receive>,
+    pub depth: u32,
+    pd: PdId,
+}
+
+impl ReceiveQueue {
+    pub fn new(pd: PdId, depth: u32) -> Self {
+        Self { posted: VecDeque::new(), depth, pd }
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, id: u64, sges: &[Sge]) -> Result<(), Errno> {
+        if self.posted.len() >= self.depth as usize {
+            return Err(Errno::ENOMEM);
+        }
+        let sges =
+            if let &[sge] = sges { SmallVec::from_buf([sge]) } else { SmallVec::from_slice(sges) };
+        self.posted.push_back(Receive { id, sges, pd: self.pd });
+        Ok(())
+    }
+}
+
+pub struct Srq {
+    pub context: ContextId,
+    pub cookie: Cookie,
+    pub receives: ReceiveQueue,
+    pub max_sge: u32,
+    pub limit: u32,
+    /// Its QPs whose peers wait for a receive.
+    pub starving: VecDeque<QpId>,
+}
+
+impl Qp {
+    pub fn event(&self, kind: EventKind) -> Event {
+        Event { context: self.context, kind, subject: Subject::Qp(self.init.cookie) }
+    }
+
+    #[inline(always)]
+    pub fn is_receiving(&self) -> bool {
+        (QpState::RTR..QpState::ERROR).contains(&self.attr.state)
+    }
+
+    /// The receive of the message in progress, or else the next one.
+    #[inline(always)]
+    pub fn take_receive(
+        &mut self,
+        srqs: &mut Slab<Srq>,
+        events: &mut Vec<Event>,
+    ) -> Option<Receive> {
+        if self.claimed.is_some() {
+            return self.claimed.take();
+        }
+        let Some(srq) = self.init.srq else { return self.receives.posted.pop_front() };
+        let srq = srqs.get_mut(srq.0)?;
+        let receive = srq.receives.posted.pop_front()?;
+        if srq.receives.posted.len() < srq.limit as usize {
+            srq.limit = 0;
+            events.push(Event {
+                context: srq.context,
+                kind: EventKind::SRQ_LIMIT_REACHED,
+                subject: Subject::Srq(srq.cookie),
+            });
+        }
+        Some(receive)
+    }
+
+    /// The start of a receive's completion.
+    #[inline(always)]
+    pub fn received(&self, id: u64, status: WcStatus) -> WorkCompletion {
+        WorkCompletion {
+            id,
+            status,
+            opcode: WcOpcode::RECEIVE,
+            qp_number: self.number,
+            ..Default::default()
+        }
+    }
+}
+
+pub struct Cq {
+    pub context: ContextId,
+    pub cookie: Cookie,
+    pub depth: u32,
+    pub entries: VecDeque<WorkCompletion>,
+    pub overrun: bool,
+}
+
+/// The completion queues, and all that is still to be reported to the proxy.
+#[derive(Default)]
+pub struct Completions {
+    pub cqs: Slab<Cq>,
+    pub ready: Vec<Cookie>,
+    pub events: Vec<Event>,
+    /// The numbers of QPs that have lost a completion, and so must fail.
+    pub doomed: Vec<u32>,
+}
+
+impl Completions {
+    #[inline(always)]
+    pub fn push(&mut self, cq: CqId, wc: WorkCompletion) {
+        let Some(cq) = self.cqs.get_mut(cq.0) else { return };
+        if cq.overrun || cq.entries.len() >= cq.depth as usize {
+            if !std::mem::replace(&mut cq.overrun, true) {
+                self.ready.push(cq.cookie);
+                self.events.push(Event {
+                    context: cq.context,
+                    kind: EventKind::CQ_ERROR,
+                    subject: Subject::Cq(cq.cookie),
+                });
+            }
+            return self.doomed.push(wc.qp_number);
+        }
+        // The proxy polls until a queue is empty, so it knows about one that is not.
+        if cq.entries.is_empty() {
+            self.ready.push(cq.cookie);
+        }
+        cq.entries.push_back(wc);
+    }
+}

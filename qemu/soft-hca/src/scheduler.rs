@@ -1,0 +1,358 @@
+//! Send queues at work: order, fair shares, retries and flushing.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
+
+use univerbs_proxy::device::{
+    Data, Errno, EventKind, GuestId, Opcode, QpId, QpState, QpType, SendFlags, SendRequest,
+    WcOpcode, WcStatus, WorkCompletion,
+};
+
+use crate::SoftHca;
+use crate::keys::length_of;
+use crate::port::MAX_MESSAGE_BYTES;
+use crate::queues::{Qp, QueuedSend, Wait};
+
+/// What one guest copies before the next has its turn: a few microseconds.
+const BYTES_PER_TURN: usize = 128 << 10;
+/// A request costs about as much as copying this.
+pub const REQUEST_COST: usize = 1 << 10;
+/// Messages up to this length run inside the post.
+const IMMEDIATE_BYTES: u64 = 4 << 10;
+const TIMERS_PER_TURN: usize = 16;
+const RETRY_FOR_EVER: u8 = 7;
+/// A new receive wakes the sender at once, so an endless retry only has to notice a dead peer.
+const ENDLESS_RETRY_PERIOD: Duration = Duration::from_millis(50);
+
+/// How an attempt at a request ended.
+#[derive(Clone, Copy)]
+pub enum Attempt {
+    Finished(WcStatus),
+    /// This much of the message has been copied.
+    Unfinished(usize),
+    /// The peer has no receive, and asks for the delay with this code.
+    NotReady(u8),
+    Unanswered,
+}
+
+/// One attempt's part of a request.
+pub struct Work<'a> {
+    pub request: &'a SendRequest,
+    pub data: Data<'a>,
+    pub length: usize,
+    /// What to copy now.
+    pub chunk: std::ops::Range<usize>,
+}
+
+#[derive(Default)]
+pub struct Scheduler {
+    /// For each guest, its QPs that can go on.
+    run_queues: Vec<VecDeque<QpId>>,
+    busy_guests: VecDeque<GuestId>,
+    timers: BTreeSet<(Instant, QpId)>,
+}
+
+impl Scheduler {
+    pub fn next_timer(&self) -> Option<Duration> {
+        self.timers.first().map(|(until, _)| until.saturating_duration_since(Instant::now()))
+    }
+
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.busy_guests.is_empty() && self.timers.is_empty()
+    }
+
+    pub fn forget(&mut self, guest: GuestId, id: QpId) {
+        let queue = &mut self.run_queues[guest.0 as usize];
+        queue.retain(|&other| other != id);
+        if queue.is_empty() {
+            self.busy_guests.retain(|&other| other != guest);
+        }
+    }
+}
+
+/// The delay that an RNR timer code stands for. From code 2 on it doubles every second code.
+fn rnr_delay(code: u8) -> Duration {
+    Duration::from_micros(match if code == 0 { 32 } else { code } {
+        1 => 10,
+        code => [20, 30][usize::from(code % 2)] << (code / 2 - 1),
+    })
+}
+
+impl SoftHca {
+    /// The proxy names only live objects.
+    #[inline(always)]
+    pub(crate) fn qp(&mut self, id: QpId) -> &mut Qp {
+        self.qps.get_mut(id.0).expect("the QP exists")
+    }
+
+    #[inline(always)]
+    pub(crate) fn post(
+        &mut self,
+        id: QpId,
+        request: &SendRequest,
+        data: Data<'_>,
+    ) -> Result<(), Errno> {
+        let (qp, length) = (self.qp(id), length_of(data));
+        if qp.sends.len() >= qp.init.capacity.max_send_wr as usize {
+            return Err(Errno::ENOMEM);
+        }
+        if qp.attr.state == QpState::RTS && qp.sends.is_empty() && length <= IMMEDIATE_BYTES {
+            let (length, mut budget) = (length as usize, 0);
+            let work = Work { request, data, length, chunk: 0..length };
+            if let Attempt::Finished(status) = self.attempt(id, &work, &mut budget) {
+                self.finish(id, request, length, status);
+                return Ok(());
+            }
+        }
+        self.enqueue(id, request, data);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn enqueue(&mut self, id: QpId, request: &SendRequest, data: Data<'_>) {
+        let qp = self.qp(id);
+        qp.sends.push_back(QueuedSend::new(*request, data));
+        if qp.attr.state >= QpState::SQE { self.flush_sends(id) } else { self.schedule(id) }
+    }
+
+    /// An attempt that does not finish, and copies nothing, has no effect. With no `budget` a
+    /// multicast is not begun.
+    #[inline(always)]
+    fn attempt(&mut self, id: QpId, work: &Work<'_>, budget: &mut usize) -> Attempt {
+        if self.qp(id).init.transport == QpType::UD {
+            self.send_datagram(id, work, budget)
+        } else {
+            self.send_connected(id, work)
+        }
+    }
+
+    #[inline(always)]
+    fn finish(&mut self, id: QpId, request: &SendRequest, length: usize, status: WcStatus) {
+        if status != WcStatus::SUCCESS || request.flags.contains(SendFlags::SIGNALLED) {
+            self.complete_send(id, request, length, status);
+        }
+        if status != WcStatus::SUCCESS {
+            self.fail_sends(id);
+        }
+    }
+
+    #[inline(always)]
+    fn complete_send(&mut self, id: QpId, request: &SendRequest, length: usize, status: WcStatus) {
+        let opcode = match request.opcode {
+            Opcode::WRITE | Opcode::WRITE_WITH_IMMEDIATE => WcOpcode::WRITE,
+            Opcode::READ => WcOpcode::READ,
+            Opcode::COMPARE_SWAP => WcOpcode::COMPARE_SWAP,
+            Opcode::FETCH_ADD => WcOpcode::FETCH_ADD,
+            Opcode::BIND_WINDOW => WcOpcode::BIND_WINDOW,
+            Opcode::LOCAL_INVALIDATE => WcOpcode::LOCAL_INVALIDATE,
+            _ => WcOpcode::SEND,
+        };
+        let qp = self.qp(id);
+        let (cq, qp_number) = (qp.init.send_cq, qp.number);
+        let wc = WorkCompletion {
+            id: request.id,
+            status,
+            opcode,
+            byte_len: length as u32,
+            qp_number,
+            ..Default::default()
+        };
+        self.completions.push(cq, wc);
+    }
+
+    /// After a failed send an RC QP stops altogether. The others go on receiving.
+    #[cold]
+    fn fail_sends(&mut self, id: QpId) {
+        let qp = self.qp(id);
+        if qp.init.transport == QpType::RC || qp.attr.state == QpState::ERROR {
+            return self.fail(id);
+        }
+        qp.attr.state = QpState::SQE;
+        self.flush_sends(id);
+    }
+
+    /// Moves a QP to the error state, and flushes it.
+    #[cold]
+    pub(crate) fn fail(&mut self, id: QpId) {
+        let before = std::mem::replace(&mut self.qp(id).attr.state, QpState::ERROR);
+        self.flush_sends(id);
+        let qp = self.qps.get_mut(id.0).expect("the QP exists");
+        while let Some(receive) = qp.claimed.take().or_else(|| qp.receives.posted.pop_front()) {
+            self.completions.push(qp.init.recv_cq, qp.received(receive.id, WcStatus::FLUSHED));
+        }
+        if before != QpState::ERROR && qp.init.srq.is_some() {
+            self.completions.events.push(qp.event(EventKind::QP_LAST_WQE_REACHED));
+        }
+    }
+
+    /// Stops a responder. If it is its own peer, the failing send must complete before the flush.
+    #[cold]
+    pub(crate) fn fail_responder(&mut self, responder: QpId, requester: QpId) {
+        if responder != requester {
+            self.fail(responder);
+        } else if self.qp(responder).init.transport != QpType::RC {
+            let number = self.qp(responder).number;
+            self.completions.doomed.push(number);
+        }
+    }
+
+    fn flush_sends(&mut self, id: QpId) {
+        self.restart_head(id);
+        while let Some(send) = self.qp(id).sends.pop_front() {
+            self.complete_send(id, &send.request, 0, WcStatus::FLUSHED);
+        }
+    }
+
+    pub(crate) fn restart_head(&mut self, id: QpId) {
+        self.end_wait(id);
+        self.qp(id).head = Default::default();
+    }
+
+    fn end_wait(&mut self, id: QpId) -> Option<Wait> {
+        let wait = self.qp(id).head.wait.take()?;
+        self.scheduler.timers.remove(&(wait.until, id));
+        Some(wait)
+    }
+
+    /// Lets the sender that waits for a receive of `responder` try again.
+    #[inline(never)]
+    pub(crate) fn wake_peer_of(&mut self, responder: QpId) {
+        let qp = self.qp(responder);
+        let (number, peer_number) = (qp.number, qp.attr.dest_qpn);
+        qp.starves_peer = false;
+        if let Some(&peer) = self.qps_by_number.get(&peer_number)
+            && self.qp(peer).attr.dest_qpn == number
+            && self.qp(peer).head.rnr_naks > 0
+        {
+            self.end_wait(peer);
+            self.schedule(peer);
+        }
+    }
+
+    /// Puts a QP in its guest's run queue, if it has something that it can do.
+    pub(crate) fn schedule(&mut self, id: QpId) {
+        let qp = self.qp(id);
+        if qp.scheduled || !Self::can_run(qp) {
+            return;
+        }
+        qp.scheduled = true;
+        let (guest, scheduler) = (qp.guest, &mut self.scheduler);
+        if scheduler.run_queues.len() <= guest.0 as usize {
+            scheduler.run_queues.resize_with(guest.0 as usize + 1, VecDeque::new);
+        }
+        let queue = &mut scheduler.run_queues[guest.0 as usize];
+        if queue.is_empty() {
+            scheduler.busy_guests.push_back(guest);
+        }
+        queue.push_back(id);
+    }
+
+    fn can_run(qp: &Qp) -> bool {
+        let sending =
+            qp.attr.state == QpState::RTS || qp.attr.state == QpState::SQD && qp.head.copied > 0;
+        sending && qp.head.wait.is_none() && !qp.sends.is_empty()
+    }
+
+    /// Gives each guest that has queued sends one turn. Returns whether anything was done.
+    #[inline(never)]
+    pub(crate) fn run_queued(&mut self) -> bool {
+        let expired = !self.scheduler.timers.is_empty() && self.expire_timers();
+        let turns = self.scheduler.busy_guests.len();
+        for _ in 0..turns {
+            let Some(guest) = self.scheduler.busy_guests.pop_front() else { break };
+            let queue = &mut self.scheduler.run_queues[guest.0 as usize];
+            let Some(id) = queue.pop_front() else { continue };
+            if !queue.is_empty() {
+                self.scheduler.busy_guests.push_back(guest);
+            }
+            self.run(id);
+            self.qp(id).scheduled = false;
+            self.schedule(id);
+        }
+        expired || turns > 0
+    }
+
+    fn expire_timers(&mut self) -> bool {
+        let now = Instant::now();
+        for expired in 0..TIMERS_PER_TURN {
+            let Some(&(_, id)) = self.scheduler.timers.first().filter(|timer| timer.0 <= now)
+            else {
+                return expired > 0;
+            };
+            match self.end_wait(id).and_then(|wait| wait.failure) {
+                Some(status) => self.finish_head(id, status),
+                None => self.schedule(id),
+            }
+        }
+        true
+    }
+
+    fn finish_head(&mut self, id: QpId, status: WcStatus) {
+        if let Some(send) = self.qp(id).sends.pop_front() {
+            self.finish(id, &send.request, 0, status);
+        }
+    }
+
+    fn run(&mut self, id: QpId) {
+        let mut budget = BYTES_PER_TURN;
+        while budget > 0 && Self::can_run(self.qp(id)) {
+            let Some(send) = self.qp(id).sends.pop_front() else { break };
+            let (length, copied) = (length_of(send.data()) as usize, self.qp(id).head.copied);
+            // A whole share at least, so that a message is not cut up more than it must be.
+            let chunk = copied..length.min(copied + BYTES_PER_TURN);
+            let cost = chunk.len() + REQUEST_COST;
+            let attempt = if length as u64 > MAX_MESSAGE_BYTES {
+                Attempt::Finished(WcStatus::LOCAL_LENGTH_ERROR)
+            } else {
+                self.attempt(
+                    id,
+                    &Work { request: &send.request, data: send.data(), length, chunk },
+                    &mut budget,
+                )
+            };
+            budget = budget.saturating_sub(cost);
+            if let Attempt::Finished(status) = attempt {
+                self.restart_head(id);
+                self.finish(id, &send.request, length, status);
+                self.note_drained(id);
+            } else {
+                self.qp(id).sends.push_front(send);
+                self.hold_back(id, attempt);
+            }
+        }
+    }
+
+    fn hold_back(&mut self, id: QpId, attempt: Attempt) {
+        let Qp { head, attr, .. } = self.qp(id);
+        let (delay, failure) = match attempt {
+            Attempt::Finished(_) => return,
+            Attempt::Unfinished(copied) => return head.copied = copied,
+            Attempt::NotReady(_) if attr.rnr_retry == RETRY_FOR_EVER => {
+                head.rnr_naks = 1;
+                (ENDLESS_RETRY_PERIOD, None)
+            }
+            Attempt::NotReady(_) if head.rnr_naks >= attr.rnr_retry => {
+                return self.finish_head(id, WcStatus::RNR_RETRY_EXCEEDED);
+            }
+            Attempt::NotReady(code) => {
+                head.rnr_naks += 1;
+                (rnr_delay(code), None)
+            }
+            Attempt::Unanswered if attr.timeout == 0 => (ENDLESS_RETRY_PERIOD, None),
+            Attempt::Unanswered => {
+                head.timeouts = head.timeouts.saturating_add(1);
+                let exhausted = head.timeouts > attr.retry_count;
+                (
+                    Duration::from_nanos(4096 << attr.timeout),
+                    exhausted.then_some(WcStatus::RETRY_EXCEEDED),
+                )
+            }
+        };
+        // The responder may be a new one by the next attempt, so the message starts again.
+        let until = Instant::now() + delay;
+        (head.copied, head.wait) = (0, Some(Wait { until, failure }));
+        self.scheduler.timers.insert((until, id));
+        self.note_drained(id);
+    }
+}

@@ -1,0 +1,320 @@
+//! The device as the proxy sees it.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use univerbs_proxy::device::*;
+
+use crate::SoftHca;
+use crate::port::{self, MAX_GROUP_MEMBERS, MAX_GROUPS, PKEYS, check_range};
+use crate::queues::{Cq, Qp, ReceiveQueue, Srq};
+
+/// 0 and 1 are the management QPs.
+const QP_NUMBERS: std::ops::Range<u32> = 2..MULTICAST_QPN;
+
+fn live<T>(object: Option<T>) -> T {
+    object.expect("the proxy names only live objects")
+}
+
+impl Device for SoftHca {
+    fn describe(&self) -> DeviceAttr {
+        port::describe()
+    }
+
+    fn locks_memory(&self) -> bool {
+        false
+    }
+
+    fn object_count(&self) -> usize {
+        let queues = self.qps.len() + self.srqs.len() + self.completions.cqs.len();
+        self.contexts.len()
+            + self.pds.len()
+            + self.keys.len()
+            + self.ahs.len()
+            + self.groups.len()
+            + queues
+    }
+
+    fn open(&mut self, guest: GuestId) -> Result<ContextId> {
+        Ok(ContextId(self.contexts.insert(guest)))
+    }
+
+    fn close(&mut self, context: ContextId) {
+        self.contexts.remove(context.0);
+        self.completions.events.retain(|event| event.context != context);
+    }
+
+    fn query_port(&mut self, context: ContextId, _: u8) -> Result<PortAttr> {
+        Ok(port::attr(*live(self.contexts.get(context.0))))
+    }
+
+    fn query_gid(&mut self, context: ContextId, _: u8, index: u32) -> Result<GidEntry> {
+        check_range("the GID index", index, 0)?;
+        Ok(GidEntry {
+            gid: port::gid(*live(self.contexts.get(context.0))),
+            kind: GidKind::INFINIBAND,
+        })
+    }
+
+    fn query_pkey(&mut self, _: ContextId, _: u8, index: u32) -> Result<u16> {
+        check_range("the P_Key index", index, PKEYS.len() as u32 - 1)
+            .map(|()| PKEYS[index as usize])
+    }
+
+    fn alloc_pd(&mut self, context: ContextId) -> Result<PdId> {
+        Ok(PdId(self.pds.insert(context)))
+    }
+
+    fn dealloc_pd(&mut self, pd: PdId) -> Result<()> {
+        self.pds.remove(pd.0);
+        Ok(())
+    }
+
+    fn register(
+        &mut self,
+        pd: PdId,
+        memory: Mapping,
+        iova: u64,
+        access: Access,
+    ) -> Result<Registered> {
+        let (index, key) = self.keys.insert(pd, Some((memory, iova, access)))?;
+        Ok(Registered { mr: MrId(index), lkey: key, rkey: key })
+    }
+
+    fn deregister(&mut self, mr: MrId) -> Result<()> {
+        self.keys.remove(mr.0)
+    }
+
+    fn alloc_window(&mut self, pd: PdId) -> Result<(MwId, u32)> {
+        self.keys.insert(pd, None).map(|(index, key)| (MwId(index), key))
+    }
+
+    fn dealloc_window(&mut self, mw: MwId) -> Result<()> {
+        self.keys.remove(mw.0)
+    }
+
+    fn create_cq(&mut self, context: ContextId, depth: u32, cookie: Cookie) -> Result<CqId> {
+        Ok(CqId(self.completions.cqs.insert(Cq {
+            context,
+            cookie,
+            depth,
+            entries: VecDeque::new(),
+            overrun: false,
+        })))
+    }
+
+    fn resize_cq(&mut self, cq: CqId, depth: u32) -> Result<()> {
+        let cq = live(self.completions.cqs.get_mut(cq.0));
+        if cq.entries.len() > depth as usize {
+            return Err(Error::invalid(format!(
+                "the queue holds {} completions, more than {depth}",
+                cq.entries.len()
+            )));
+        }
+        cq.depth = depth;
+        cq.entries.shrink_to(depth as usize);
+        Ok(())
+    }
+
+    fn destroy_cq(&mut self, cq: CqId) -> Result<()> {
+        self.completions.cqs.remove(cq.0);
+        Ok(())
+    }
+
+    fn create_qp(&mut self, pd: PdId, init: &QpInit) -> Result<(QpId, u32)> {
+        if self.qps.len() >= QP_NUMBERS.len() / 2 {
+            return Err(Error::new(Errno::ENOMEM, "soft0 has no QP numbers left"));
+        }
+        // Numbers come round as late as they can, so a stale peer does not reach a new QP.
+        let candidates =
+            (self.last_qp_number.max(QP_NUMBERS.start - 1) + 1..QP_NUMBERS.end).chain(QP_NUMBERS);
+        let number =
+            live(candidates.into_iter().find(|number| !self.qps_by_number.contains_key(number)));
+        let context = *live(self.pds.get(pd.0));
+        let id = QpId(self.qps.insert(Qp {
+            number,
+            guest: *live(self.contexts.get(context.0)),
+            context,
+            pd,
+            init: *init,
+            attr: QpAttr::default(),
+            peer_guest: None,
+            peer_hint: QpId(0),
+            sends: VecDeque::new(),
+            head: Default::default(),
+            scheduled: false,
+            receives: ReceiveQueue::new(pd, init.capacity.max_recv_wr),
+            claimed: None,
+            starves_peer: false,
+            established: false,
+        }));
+        self.last_qp_number = number;
+        self.qps_by_number.insert(number, id);
+        Ok((id, number))
+    }
+
+    fn modify_qp(&mut self, qp: QpId, attr: &QpAttr, mask: QpAttrMask) -> Result<()> {
+        self.modify(qp, attr, mask)
+    }
+
+    fn query_qp(&mut self, qp: QpId) -> Result<QpAttr> {
+        let attr = self.qp(qp).attr;
+        Ok(QpAttr { current_state: attr.state, ..attr })
+    }
+
+    fn destroy_qp(&mut self, id: QpId) -> Result<()> {
+        self.reset(id);
+        let qp = live(self.qps.remove(id.0));
+        self.qps_by_number.remove(&qp.number);
+        if qp.scheduled {
+            self.scheduler.forget(qp.guest, id);
+        }
+        if let Some(srq) = qp.init.srq.filter(|_| qp.starves_peer) {
+            live(self.srqs.get_mut(srq.0)).starving.retain(|&other| other != id);
+        }
+        Ok(())
+    }
+
+    fn attach_multicast(&mut self, qp: QpId, gid: Gid, lid: u16) -> Result<()> {
+        if !(port::FIRST_MULTICAST_LID..u16::MAX).contains(&lid) {
+            return Err(Error::invalid(format!(
+                "{lid:#x} is no multicast LID: those are 0xc000 to 0xfffe"
+            )));
+        }
+        let members = self.groups.get(&(gid, lid)).map_or(0, Vec::len);
+        if members == MAX_GROUP_MEMBERS || members == 0 && self.groups.len() == MAX_GROUPS {
+            let hint = format!("soft0 has at most {MAX_GROUPS} groups of {MAX_GROUP_MEMBERS} QPs");
+            return Err(Error::new(Errno::ENOMEM, hint));
+        }
+        self.groups.entry((gid, lid)).or_default().push(qp);
+        Ok(())
+    }
+
+    fn detach_multicast(&mut self, qp: QpId, gid: Gid, lid: u16) -> Result<()> {
+        let members = live(self.groups.get_mut(&(gid, lid)));
+        members.retain(|&member| member != qp);
+        if members.is_empty() {
+            self.groups.remove(&(gid, lid));
+        }
+        Ok(())
+    }
+
+    fn create_srq(&mut self, pd: PdId, max_wr: u32, max_sge: u32, cookie: Cookie) -> Result<SrqId> {
+        let (context, receives) = (*live(self.pds.get(pd.0)), ReceiveQueue::new(pd, max_wr));
+        Ok(SrqId(self.srqs.insert(Srq {
+            context,
+            cookie,
+            receives,
+            max_sge,
+            limit: 0,
+            starving: VecDeque::new(),
+        })))
+    }
+
+    fn set_srq_limit(&mut self, srq: SrqId, limit: u32) -> Result<()> {
+        let srq = live(self.srqs.get_mut(srq.0));
+        check_range("the limit", limit, srq.receives.depth).map(|()| srq.limit = limit)
+    }
+
+    fn query_srq(&mut self, srq: SrqId) -> Result<SrqAttr> {
+        let srq = live(self.srqs.get(srq.0));
+        Ok(SrqAttr { max_wr: srq.receives.depth, max_sge: srq.max_sge, limit: srq.limit })
+    }
+
+    fn destroy_srq(&mut self, srq: SrqId) -> Result<()> {
+        self.srqs.remove(srq.0);
+        Ok(())
+    }
+
+    fn create_ah(&mut self, pd: PdId, address: &AddressAttr) -> Result<AhId> {
+        port::check_address(address).map(|()| AhId(self.ahs.insert((pd, *address))))
+    }
+
+    fn destroy_ah(&mut self, ah: AhId) -> Result<()> {
+        self.ahs.remove(ah.0);
+        Ok(())
+    }
+
+    fn post_send(&mut self, qp: QpId, list: &SendList) -> std::result::Result<(), PostRefusal> {
+        for (index, (request, data)) in list.iter().enumerate() {
+            self.post(qp, request, data).map_err(|errno| PostRefusal { index, errno })?;
+        }
+        Ok(())
+    }
+
+    fn post_receive(
+        &mut self,
+        id: QpId,
+        wr_id: u64,
+        sges: &[Sge],
+    ) -> std::result::Result<(), Errno> {
+        let qp = self.qp(id);
+        qp.receives.push(wr_id, sges)?;
+        if qp.attr.state == QpState::ERROR {
+            self.fail(id);
+        } else if qp.starves_peer {
+            self.wake_peer_of(id);
+        }
+        Ok(())
+    }
+
+    fn post_shared_receive(
+        &mut self,
+        srq: SrqId,
+        id: u64,
+        sges: &[Sge],
+    ) -> std::result::Result<(), Errno> {
+        let srq = live(self.srqs.get_mut(srq.0));
+        srq.receives.push(id, sges)?;
+        if let Some(responder) = srq.starving.pop_front() {
+            self.wake_peer_of(responder);
+        }
+        Ok(())
+    }
+
+    fn poll_cq(
+        &mut self,
+        cq: CqId,
+        into: &mut [WorkCompletion],
+    ) -> std::result::Result<usize, Overrun> {
+        let cq = live(self.completions.cqs.get_mut(cq.0));
+        if cq.overrun {
+            return Err(Overrun);
+        }
+        for (count, place) in into.iter_mut().enumerate() {
+            let Some(wc) = cq.entries.pop_front() else { return Ok(count) };
+            *place = wc;
+        }
+        Ok(into.len())
+    }
+
+    fn progress(&mut self, progress: &mut Progress) {
+        if !self.scheduler.is_idle() {
+            progress.busy |= self.run_queued();
+        }
+        while let Some(number) = self.completions.doomed.pop() {
+            if let Some(&id) = self.qps_by_number.get(&number)
+                && !matches!(self.qp(id).attr.state, QpState::RESET | QpState::ERROR)
+            {
+                progress.events.push(self.qp(id).event(EventKind::QP_FATAL));
+                self.fail(id);
+            }
+        }
+        hand_over(&mut self.completions.ready, &mut progress.ready_cqs);
+        hand_over(&mut self.touched_guests, &mut progress.touched_guests);
+        hand_over(&mut self.completions.events, &mut progress.events);
+    }
+
+    fn next_timer(&self) -> Option<Duration> {
+        self.scheduler.next_timer()
+    }
+}
+
+#[inline(always)]
+fn hand_over<T>(from: &mut Vec<T>, to: &mut Vec<T>) {
+    match () {
+        () if from.is_empty() => {}
+        () if to.is_empty() => std::mem::swap(from, to),
+        () => to.append(from),
+    }
+}
