@@ -131,6 +131,12 @@ impl CompletionQueue {
         self.0.wait_event(deadline)
     }
 
+    /// As [`wait_event`](Self::wait_event), on several queues that share a completion channel.
+    /// Returns the index of the one that had the event.
+    pub fn wait_any_event(queues: &[&Self], deadline: impl Into<Deadline>) -> Result<usize> {
+        raw::CompletionQueue::wait_among(queues.iter().map(|cq| &cq.0), deadline.into())
+    }
+
     /// Changes its depth, and keeps the completions that it holds.
     pub fn resize(&self, depth: u32) -> Result<()> {
         self.0.resize(depth)

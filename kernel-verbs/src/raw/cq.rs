@@ -106,31 +106,45 @@ impl CompletionQueue {
     /// Sleeps until the queue holds a completion of the kind that it was armed for, and disarms it
     /// (`ibv_get_cq_event`). One that came before the arming counts too.
     pub fn wait_event(&self, deadline: impl Into<Deadline>) -> Result<()> {
-        let Some(notify) = self.0.armed.get() else {
+        Self::wait_any_event(&[self], deadline).map(drop)
+    }
+
+    /// As [`wait_event`](Self::wait_event), on several queues that share a completion channel.
+    /// Returns the index of the one that had the event.
+    pub fn wait_any_event(queues: &[&Self], deadline: impl Into<Deadline>) -> Result<usize> {
+        Self::wait_among(queues.iter().copied(), deadline.into())
+    }
+
+    pub(crate) fn wait_among<'a>(
+        queues: impl Iterator<Item = &'a Self> + Clone,
+        deadline: Deadline,
+    ) -> Result<usize> {
+        let armed =
+            queues.enumerate().filter_map(|(index, cq)| Some((index, cq, cq.0.armed.get()?)));
+        let Some((_, first, _)) = armed.clone().next() else {
             return Err(Error::verb("get_cq_event", Errno::EINVAL, "arm the queue first"));
         };
-        let any = notify == Notify::Any;
+        let any = armed.clone().any(|(_, _, notify)| notify == Notify::Any);
         let interest = if any { Activity::COMPLETION } else { Activity::SOLICITED };
-        let mut unsolicited = 0;
         let look = || {
-            let ring = self.0.ring.borrow();
-            while let Some(entry) = ring.peek(unsolicited) {
-                if any || entry.is_solicited() {
-                    return Some(Ok(()));
-                }
-                unsolicited += 1;
-            }
-            // What the device holds behind a full ring may be solicited.
-            if unsolicited > 0 && !ring.flags().is_empty() {
-                return Some(Ok(()));
-            }
-            self.check_empty().err().map(Err)
+            armed
+                .clone()
+                .find_map(|(index, cq, notify)| Some(cq.take_event(notify)?.map(|()| index)))
         };
-        Patience::new(self.context().link(), interest, deadline.into())
-            .without_spinning()
-            .until(look)??;
-        self.0.armed.set(None);
-        Ok(())
+        Patience::new(first.context().link(), interest, deadline).without_spinning().until(look)?
+    }
+
+    fn take_event(&self, notify: Notify) -> Option<Result<()>> {
+        let ring = self.0.ring.borrow();
+        let mut entries = (0..).map_while(|ahead| ring.peek(ahead));
+        // What the device holds behind a full ring may be solicited.
+        if entries
+            .any(|entry| notify == Notify::Any || entry.is_solicited() || !ring.flags().is_empty())
+        {
+            self.0.armed.set(None);
+            return Some(Ok(()));
+        }
+        self.check_empty().err().map(Err)
     }
 
     #[inline(always)]

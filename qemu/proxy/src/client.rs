@@ -11,7 +11,9 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
     AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with,
 };
+use zerocopy::FromBytes;
 
+use crate::device::Description;
 use crate::mapping::Mapped;
 use crate::protocol::{self, Reply, Request, Segment, Status};
 
@@ -54,6 +56,19 @@ impl Connection {
             (Reply::Status(status), _) => Ok(status),
             _ => Err(io::ErrorKind::InvalidData.into()),
         }
+    }
+
+    /// Asks what a guest would find.
+    pub fn describe(self) -> io::Result<Description> {
+        let decode = |reply| {
+            let Reply::Description { device, ports } = reply else { return None };
+            let ports = ports
+                .iter()
+                .map(|port| FromBytes::read_from_bytes(port).ok())
+                .collect::<Option<_>>()?;
+            Some(Description { device: FromBytes::read_from_bytes(&device).ok()?, ports })
+        };
+        decode(self.ask(&Request::Describe, &[])?.0).ok_or(io::ErrorKind::InvalidData.into())
     }
 
     /// Attaches a guest, which the proxy serves until the result is dropped.

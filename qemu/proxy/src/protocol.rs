@@ -39,6 +39,7 @@ pub(crate) enum Request {
         data_path: u32,
     },
     Status,
+    Describe,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,6 +48,11 @@ pub(crate) enum Reply {
     /// Comes with the mailbox, the doorbell and the interrupt.
     Attached,
     Status(Status),
+    /// The records as they are laid out in the ABI.
+    Description {
+        device: Vec<u8>,
+        ports: Vec<Vec<u8>>,
+    },
     Refused(String),
 }
 

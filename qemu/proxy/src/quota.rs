@@ -37,7 +37,7 @@ impl Quotas {
     };
 
     /// What a guest can really have of `device`.
-    pub(crate) fn lower(&self, mut device: DeviceAttr) -> DeviceAttr {
+    pub fn lower(&self, mut device: DeviceAttr) -> DeviceAttr {
         let at_most = |limit: u64, field: &mut u32| *field = limit.min((*field).into()) as u32;
         let DeviceAttr { max_qp, max_cq, max_mr, max_pd, max_mw, max_ah, max_srq, .. } =
             &mut device;

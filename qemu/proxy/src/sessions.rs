@@ -13,8 +13,10 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use rustix::net::{RecvFlags, SocketFlags, accept_with, sockopt};
+use zerocopy::IntoBytes;
 
 use crate::client::signal;
+use crate::device::Description;
 use crate::guest::{Guest, Identity};
 use crate::mapping::Mapped;
 use crate::protocol::{self, GuestStatus, Reply, Request, Segment, Status};
@@ -136,6 +138,13 @@ impl Proxy {
                 Reply::Refused(format!("the proxy cannot read the request: {error}"))
             }
             (Ok((Request::Status, _)), None) => Reply::Status(self.status()),
+            (Ok((Request::Describe, _)), None) => match Description::of(&mut *self.host.device) {
+                Ok(Description { device, ports }) => Reply::Description {
+                    device: self.host.quotas.lower(device).as_bytes().into(),
+                    ports: ports.iter().map(|port| port.as_bytes().into()).collect(),
+                },
+                Err(error) => Reply::Refused(error.to_string()),
+            },
             (Ok((Request::Attach { name, segments, data_path }, fds)), None) => {
                 match self.attach(index, &name, segments, DataPath(data_path), fds) {
                     Ok(()) => return,

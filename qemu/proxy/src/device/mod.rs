@@ -152,6 +152,27 @@ pub struct Progress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Overrun;
 
+/// A device and its ports, as the first guest would find them.
+#[derive(Clone, Debug)]
+pub struct Description {
+    /// The device.
+    pub device: DeviceAttr,
+    /// Its ports, from port 1 on.
+    pub ports: Vec<PortAttr>,
+}
+
+impl Description {
+    /// Asks `device`.
+    pub fn of(device: &mut dyn Device) -> Result<Self> {
+        let (attr, context) = (device.describe(), device.open(GuestId(0))?);
+        let ports = (1..=attr.port_count as u8)
+            .map(|port| device.query_port(context, port))
+            .collect::<Result<_>>();
+        device.close(context);
+        Ok(Self { device: attr, ports: ports? })
+    }
+}
+
 /// An RDMA device. Each method that has a namesake in libibverbs behaves like it.
 pub trait Device: Send {
     /// Its identity and limits.

@@ -1,0 +1,10 @@
+//! The image that `univerbs bw` boots.
+#![no_std]
+#![no_main]
+
+hermit_app::entry!(main);
+
+fn main() -> Result<(), perftest::Failure> {
+    let settings = hermit_app::args().next().unwrap_or_default();
+    perftest::measure_bandwidth(settings, &mut |record| hermit_app::stdout().write_bytes(record))
+}

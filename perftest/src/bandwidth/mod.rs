@@ -1,0 +1,137 @@
+//! Bandwidth: the order of a run, and its rows.
+
+mod flow;
+
+use alloc::vec::Vec;
+
+use kernel_verbs::stop_requested;
+
+use self::flow::{Flow, Measured};
+use crate::Verb;
+use crate::bench::Bench;
+use crate::end::End;
+use crate::failure::Result;
+use crate::peer::Summary;
+use crate::report::{BandwidthRow, Rates, Record, Window};
+use crate::run::Run;
+
+pub(crate) fn measure(bench: &Bench<'_>, ends: &mut [End]) -> Result<()> {
+    let settings = &bench.settings;
+    let (end, two_sided) = (&ends[0], settings.verb == Verb::Send);
+    let passive = !two_sided && !ends.iter().any(|end| settings.initiates(end.is_client));
+    let mut last = Summary { bytes: 0, iterations: 0, rates: Rates::default() };
+
+    // With `--verify` even a passive end has work: it checks what was written.
+    for size in settings.sizes().filter(|_| !passive || settings.verify) {
+        let mut flows: Vec<_> = ends.iter().map(|end| Flow::new(bench, end, size)).collect();
+        let row = run_size(bench, end, &mut flows)?;
+        let Some(mut row) = row.filter(|_| !passive) else { continue };
+        last = Summary { bytes: size as u64, iterations: row.window.iterations, rates: row.local };
+        if let Some(peer) =
+            bench.peer.as_ref().filter(|_| settings.bidirectional && !stop_requested())
+        {
+            if !two_sided && settings.all_sizes {
+                bench.barrier(end)?;
+            }
+            if !(two_sided && settings.duration > 0 && peer.is_stock) {
+                row.remote = peer.swap_summary(&last, settings.gbits)?.rates;
+            }
+        }
+        bench.report([Record::Bandwidth(row)]);
+        if stop_requested() {
+            return Ok(());
+        } else if two_sided && settings.all_sizes {
+            bench.barrier(end)?;
+        }
+    }
+
+    if let Some(peer) = bench.peer.as_ref().filter(|_| !two_sided && !settings.bidirectional) {
+        bench.barrier(end)?;
+        let Summary { bytes, iterations, rates } = peer.swap_summary(&last, settings.gbits)?;
+        let window = Window {
+            bytes,
+            iterations,
+            seconds: f64::NAN,
+            hypercalls: f64::NAN,
+            doorbells: f64::NAN,
+        };
+        bench.report(passive.then_some(Record::Bandwidth(BandwidthRow {
+            window,
+            local: rates,
+            remote: Rates::default(),
+        })));
+    }
+    bench.close(end)
+}
+
+fn run_size(bench: &Bench<'_>, end: &End, flows: &mut [Flow<'_>]) -> Result<Option<BandwidthRow>> {
+    let settings = &bench.settings;
+    let mut run = Run::new(bench, flows[0].longest_pause());
+    let mut left = if settings.iterations == 0 { u64::MAX } else { settings.iterations };
+    if settings.warm_up {
+        flows.iter_mut().try_for_each(|flow| flow.begin_round(settings.tx_depth.into()))?;
+        run.drive(flows, false)?;
+    }
+    // `--verify` goes in rounds, so that each message is checked before another takes its place.
+    let round = if settings.verify { bench.agree(flows[0].verified_round())? } else { left };
+    let mut begun = false;
+    loop {
+        let count = round.min(left);
+        flows.iter_mut().try_for_each(|flow| flow.begin_round(count))?;
+        if settings.verify {
+            bench.agree(0)?;
+        } else if !begun && (settings.verb == Verb::Send || settings.bidirectional) {
+            bench.barrier(end)?;
+        }
+        if !core::mem::replace(&mut begun, true) {
+            run.begin(flows);
+        }
+        run.drive(flows, !settings.verify)?;
+        while settings.endless && !stop_requested() {
+            bench.report(row_of(bench, run.finish(flows), flows).map(Record::Bandwidth));
+            run.begin(flows);
+            run.drive(flows, true)?;
+        }
+        if !settings.verify || stop_requested() {
+            break;
+        }
+        bench.agree(0)?;
+        flows.iter().try_for_each(Flow::verify_round)?;
+        left = bench.agree(if run.is_over() { 0 } else { left - count })?;
+        if left == 0 {
+            break;
+        }
+    }
+    Ok(row_of(bench, run.finish(flows), flows))
+}
+
+fn row_of(bench: &Bench<'_>, window: Option<Window>, flows: &[Flow<'_>]) -> Option<BandwidthRow> {
+    let (window, settings) = (window?, &bench.settings);
+    let rates = |Measured { messages, peak }| {
+        rates(messages, window.seconds, peak.filter(|_| settings.peak))
+    };
+    let mut senders = flows.iter().filter_map(Flow::sent);
+    let local = senders.next().unwrap_or(flows[0].received());
+    let remote = senders.next().or(settings.bidirectional.then(|| flows[0].received()));
+    let window = Window { bytes: flows[0].size() as u64, iterations: local.messages, ..window };
+    Some(BandwidthRow {
+        window,
+        local: rates(local),
+        remote: remote.map(rates).unwrap_or_default(),
+    })
+}
+
+/// The whole window is a stretch too, so the peak is never below the average.
+fn rates(messages: u64, seconds: f64, peak: Option<f64>) -> Rates {
+    let average = if seconds > 0.0 { messages as f64 / seconds } else { 0.0 };
+    Rates { peak: peak.map_or(0.0, |peak| peak.max(average)), average }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn rates_stay_exact_over_sixty_hours_and_more_than_2_to_the_32_messages() {
+        let found = super::rates(216_000 << 20, 60.0 * 3600.0, Some(1.0));
+        assert_eq!((found.average, found.peak), (1_048_576.0, 1_048_576.0));
+    }
+}

@@ -1,0 +1,172 @@
+//! From settings to connected ends. With a remote peer, each exchange falls where stock perftest has it.
+
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use kernel_verbs::time::ticks_per_second;
+use kernel_verbs::{Context, DeviceFeatures, LinkLayer, Port, stop_requested};
+
+use crate::end::{End, Unconnected};
+use crate::failure::{Result, fail};
+use crate::pattern::Pattern;
+use crate::peer::Peer;
+use crate::report::{Connected, Record};
+use crate::{Failure, Key, Kind, MAX_SIZE, Role, Settings, Transport, Verb};
+
+/// How long `--verify` looks again at a WRITE that may land out of order, or after its completion.
+const LANDING_TIME: Duration = Duration::from_secs(2);
+
+/// What the ends of one guest share.
+pub(crate) struct Bench<'a> {
+    pub settings: Settings,
+    pub context: Context,
+    /// Absent if both ends are here.
+    pub peer: Option<Peer>,
+    /// Present with `--verify`.
+    pub pattern: Option<Pattern>,
+    out: core::cell::RefCell<&'a mut dyn FnMut(&[u8])>,
+}
+
+pub(crate) fn run(
+    settings: &str,
+    out: &mut dyn FnMut(&[u8]),
+    measure: impl FnOnce(&Bench<'_>, &mut [End]) -> Result<()>,
+) -> Result<()> {
+    let settings = Settings::decode(settings)
+        .ok_or_else(|| Failure::new("boot this image with `univerbs lat` or `univerbs bw`"))?;
+    let context = Context::open()?;
+    let mut port = if settings.has_gid_index {
+        context.port_with_gid(settings.port, settings.gid_index)
+    } else {
+        context.port(settings.port)
+    }?;
+    port.pkey_index = settings.pkey_index;
+    let pattern = settings.verify.then(|| Pattern::new(settings.size as usize));
+    let mut bench = Bench { settings, context, peer: None, pattern, out: out.into() };
+    let outcome = bench.connect(&port).and_then(|mut ends| {
+        let outcome = measure(&bench, &mut ends);
+        // The proxy frees everything at once when the guest ends.
+        core::mem::forget(ends);
+        outcome
+    });
+    // After Ctrl-C the peer may be gone, and what was measured has been reported.
+    if stop_requested() { Ok(()) } else { outcome }
+}
+
+impl Bench<'_> {
+    pub fn report(&self, records: impl IntoIterator<Item = Record>) {
+        let mut bytes = Vec::new();
+        for record in records {
+            record.encode(&mut bytes);
+            if bytes.len() > 4096 {
+                self.out.borrow_mut()(&core::mem::take(&mut bytes));
+            }
+        }
+        self.out.borrow_mut()(&bytes);
+    }
+
+    fn connect(&mut self, port: &Port) -> Result<Vec<End>> {
+        let uses_gid = self.settings.has_gid_index || port.attr.link_layer == LinkLayer::ETHERNET;
+        if self.settings.role != Role::Both {
+            self.peer = Some(Peer::meet(&mut self.settings, uses_gid)?);
+            self.check_peer()?;
+        }
+        let settings = &self.settings;
+        let new_end =
+            |client| Unconnected::new(&self.context, port, settings, client, self.pattern.as_ref());
+        let ends = settings.clients().into_iter().map(new_end).collect::<Result<Vec<_>>>()?;
+        let ours: Vec<_> = ends.iter().map(Unconnected::keys).collect();
+
+        let swap_all = |peer: &Peer| {
+            ours[0].iter().map(|key| peer.swap_key(key)).collect::<Result<Vec<Key>>>()
+        };
+        let theirs = match &self.peer {
+            None => ours.iter().rev().cloned().collect(),
+            Some(peer) => {
+                if settings.kind == Kind::Latency && settings.verb != Verb::Send {
+                    peer.swap_key(&ours[0][0])?;
+                }
+                alloc::vec![swap_all(peer)?]
+            }
+        };
+        let ends =
+            ends.into_iter().zip(&theirs).map(|(end, theirs)| end.connect(port, settings, theirs));
+        let ends = ends.collect::<Result<Vec<_>>>()?;
+        if let Some(peer) = &self.peer {
+            if settings.verb == Verb::Send {
+                peer.swap_key(&ours[0][0]).and_then(|_| swap_all(peer))?;
+            } else {
+                swap_all(peer).and_then(|_| peer.swap_key(&ours[0][0]))?;
+            }
+        }
+
+        let connected = Connected {
+            ticks_per_second: ticks_per_second(),
+            gid: port.gid,
+            mtu: settings.mtu,
+            link_layer: port.attr.link_layer,
+            gid_index: port.gid_index,
+            uses_gid: uses_gid.into(),
+            stock_peer: self.has_stock_peer().into(),
+        };
+        let addresses =
+            ends[0].lanes.iter().map(|lane| Record::Addresses([lane.ours, lane.theirs]));
+        self.report(addresses.chain([Record::Connected(connected)]));
+        self.peer.iter_mut().for_each(|peer| peer.patient = true);
+        Ok(ends)
+    }
+
+    fn check_peer(&mut self) -> Result<()> {
+        let (stock, settings) = (self.has_stock_peer(), &mut self.settings);
+        let peer_is_passive =
+            !settings.initiates(!settings.clients()[0]) && settings.verb != Verb::Send;
+        if stock && settings.all_sizes && !peer_is_passive && settings.transport != Transport::Ud {
+            fail!(
+                "the peer is stock perftest, whose -a goes on to 2^23 bytes, and sizes end at {MAX_SIZE} here. \
+                 Run one size at a time with -s"
+            );
+        } else if stock && (settings.verify || settings.multicast) {
+            fail!("the peer is stock perftest, and --verify and -g need univerbs at both ends");
+        } else if settings.transport == Transport::Ud && settings.size > settings.mtu {
+            if !settings.all_sizes {
+                fail!(
+                    "a UD message of {} bytes is over the peer's MTU of {}",
+                    settings.size,
+                    settings.mtu
+                );
+            }
+            settings.size = settings.mtu;
+        }
+        Ok(())
+    }
+
+    pub fn has_stock_peer(&self) -> bool {
+        self.peer.as_ref().is_some_and(|peer| peer.is_stock)
+    }
+
+    /// Waits until the peer has come as far.
+    pub fn barrier(&self, end: &End) -> Result<()> {
+        self.peer.iter().try_for_each(|peer| peer.swap_key(&end.lanes[0].ours).map(drop))
+    }
+
+    /// A barrier that stock perftest does not have. It returns the smaller of both ends' values.
+    pub fn agree(&self, value: u64) -> Result<u64> {
+        match &self.peer {
+            Some(peer) if !peer.is_stock => {
+                Ok(value.min(u64::from_be_bytes(peer.swap(value.to_be_bytes())?)))
+            }
+            _ => Ok(value),
+        }
+    }
+
+    pub fn close(&self, end: &End) -> Result<()> {
+        self.barrier(end)?;
+        self.peer.iter().for_each(Peer::part);
+        Ok(())
+    }
+
+    pub fn landing_time(&self) -> Duration {
+        let ordered = self.context.device().features.contains(DeviceFeatures::LAST_BYTE_LAST);
+        if ordered { Duration::ZERO } else { LANDING_TIME }
+    }
+}

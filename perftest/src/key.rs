@@ -1,0 +1,88 @@
+//! perftest's key record: what one QP tells its peer.
+
+use core::fmt::Write;
+
+use kernel_verbs::Gid;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+const SHORT_BYTES: usize = 59;
+const GID_FORM_BYTES: usize = 108;
+
+/// The addresses of one QP.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Key {
+    /// Where its exposed memory starts.
+    pub address: u64,
+    /// Its port's GID.
+    pub gid: Gid,
+    /// The key of its exposed memory.
+    pub rkey: u32,
+    /// Its number.
+    pub qpn: u32,
+    /// Its first packet sequence number.
+    pub psn: u32,
+    /// Its port's LID.
+    pub lid: u16,
+    /// How many READs and atomics it takes at once.
+    pub outstanding_reads: u16,
+}
+
+impl Key {
+    pub(crate) fn encode(&self, with_gid: bool) -> heapless::Vec<u8, GID_FORM_BYTES> {
+        let Self { address, gid, rkey, qpn, psn, lid, outstanding_reads: reads } = *self;
+        let mut text = heapless::String::<GID_FORM_BYTES>::new();
+        // Every field has a fixed width, and the widths add up to the capacity.
+        let _ =
+            write!(text, "{lid:04x}:{reads:04x}:{qpn:06x}:{psn:06x}:{rkey:08x}:{address:016x}:");
+        for byte in gid.0.iter().filter(|_| with_gid) {
+            let _ = write!(text, "{byte:02x}:");
+        }
+        let _ = text.push_str(if with_gid { "00000000:\0" } else { "00000000\0" });
+        text.into_bytes()
+    }
+
+    pub(crate) fn decode(record: &[u8]) -> Option<Self> {
+        let text = str::from_utf8(record).ok()?.strip_suffix('\0')?;
+        let mut fields = text.split(':').map(|field| u64::from_str_radix(field, 16).ok());
+        let mut next = || fields.next().flatten();
+        let mut key = Self {
+            lid: next()?.try_into().ok()?,
+            outstanding_reads: next()?.try_into().ok()?,
+            qpn: next()?.try_into().ok()?,
+            psn: next()?.try_into().ok()?,
+            rkey: next()?.try_into().ok()?,
+            address: next()?,
+            gid: Gid::default(),
+        };
+        for byte in key.gid.0.iter_mut().filter(|_| record.len() != SHORT_BYTES) {
+            *byte = next()?.try_into().ok()?;
+        }
+        Some(key)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_forms_have_the_stock_layout() {
+        let gid = core::net::Ipv4Addr::new(192, 0, 2, 1).to_ipv6_mapped().into();
+        let key = Key {
+            address: 0x7f00_1234_5000,
+            gid,
+            rkey: 0x66f,
+            qpn: 0x16,
+            psn: 0xffd9f6,
+            lid: 4,
+            outstanding_reads: 128,
+        };
+        let long = b"0004:0080:000016:ffd9f6:0000066f:00007f0012345000:00:00:00:00:00:00:00:00:00:00:ff:ff:c0:00:02:01:00000000:\0";
+        let short = b"0004:0080:000016:ffd9f6:0000066f:00007f0012345000:00000000\0";
+        assert_eq!((&key.encode(true)[..], &key.encode(false)[..]), (&long[..], &short[..]));
+        assert_eq!(Key::decode(long), Some(key));
+        assert_eq!(Key::decode(short), Some(Key { gid: Gid::default(), ..key }));
+        assert_eq!(Key::decode(&long[..SHORT_BYTES]), None);
+    }
+}

@@ -1,0 +1,239 @@
+//! Driving the ends of one guest in turns, and keeping the measured window.
+
+use alloc::vec::Vec;
+use core::time::Duration;
+
+use kernel_verbs::time::Instant;
+use kernel_verbs::{CompletionQueue, Counters, Error, Notify, Wake, counters, stop_requested};
+
+use crate::bench::Bench;
+use crate::failure::{Result, fail};
+use crate::report::{Record, Window};
+use crate::{Kind, Transport, Verb};
+
+/// A wait is cut into slices, to look at the clock and the peer in between.
+const SLICE: Duration = Duration::from_millis(50);
+/// What a peer has sent may arrive a little after its connection has closed.
+const AFTER_THE_PEER: Duration = Duration::from_secs(1);
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+/// Nothing sends a lost message of UC or UD again.
+const LONGEST_UNRELIABLE_SILENCE: Duration = Duration::from_secs(10);
+/// A sleep may overshoot by this much, so the rest of a pause is spun.
+const WAKE_UP_TIME: Duration = Duration::from_micros(300);
+
+/// One end at work.
+pub(crate) trait Traffic {
+    /// Does what can be done without waiting, and returns whether that was anything.
+    fn step(&mut self) -> Result<bool>;
+    fn is_done(&self) -> bool;
+    fn cq(&self) -> &CompletionQueue;
+    /// When it wants to post next, if it is holding back.
+    fn paused_until(&self) -> Option<Instant>;
+    /// Forgets what it has measured.
+    fn open_window(&mut self);
+    /// Keeps what it has measured from changing.
+    fn close_window(&mut self);
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Before,
+    Measuring,
+    After,
+    Over,
+}
+
+/// The course of one size.
+pub(crate) struct Run<'a, 'b> {
+    bench: &'a Bench<'b>,
+    phase: Phase,
+    /// When the phase ends, in a timed run.
+    until: Option<Instant>,
+    opened: (Instant, Counters),
+    window: Option<Window>,
+    /// The longest that the settings make the traffic pause.
+    pause: Duration,
+}
+
+impl<'a, 'b> Run<'a, 'b> {
+    pub fn new(bench: &'a Bench<'b>, pause: Duration) -> Self {
+        Self {
+            bench,
+            phase: Phase::Before,
+            until: None,
+            opened: (Instant::now(), counters()),
+            window: None,
+            pause,
+        }
+    }
+
+    /// Starts the clock. A timed run first waits for its margin to pass.
+    pub fn begin<T: Traffic>(&mut self, ends: &mut [T]) {
+        let settings = &self.bench.settings;
+        self.phase = Phase::Before;
+        self.until = (settings.duration > 0)
+            .then(|| Instant::now() + Duration::from_secs(settings.margin.into()));
+        if settings.margin == 0 {
+            self.advance(ends);
+        }
+    }
+
+    /// Closes the window if it is open, and gives it if it ever was.
+    pub fn finish<T: Traffic>(&mut self, ends: &mut [T]) -> Option<Window> {
+        if self.phase == Phase::Measuring {
+            self.advance(ends);
+        }
+        self.window.take()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.phase == Phase::Over || stop_requested()
+    }
+
+    fn advance<T: Traffic>(&mut self, ends: &mut [T]) {
+        let settings = &self.bench.settings;
+        let tell = |record| self.bench.report(self.until.map(|_| record));
+        let seconds;
+        (self.phase, seconds) = match self.phase {
+            Phase::Before => {
+                if self.until.is_some() {
+                    tell(Record::WindowOpens(()));
+                }
+                ends.iter_mut().for_each(T::open_window);
+                self.opened = (Instant::now(), counters());
+                (Phase::Measuring, settings.duration - 2 * settings.margin)
+            }
+            Phase::Measuring => {
+                let ((opened, before), now, after) = (self.opened, Instant::now(), counters());
+                ends.iter_mut().for_each(T::close_window);
+                self.window = Some(Window {
+                    bytes: 0,
+                    iterations: 0,
+                    seconds: (now - opened).as_secs_f64(),
+                    hypercalls: (after.hypercalls - before.hypercalls) as f64,
+                    doorbells: (after.doorbells - before.doorbells) as f64,
+                });
+                if self.until.is_some() {
+                    tell(Record::WindowCloses(()));
+                }
+                (if settings.margin == 0 { Phase::Over } else { Phase::After }, settings.margin)
+            }
+            Phase::After | Phase::Over => (Phase::Over, 0),
+        };
+        self.until = self
+            .until
+            .filter(|_| self.phase != Phase::Over)
+            .map(|until| until + Duration::from_secs(seconds.into()));
+    }
+
+    /// Runs `ends` until they are done or the user stops them, or with `timed` until time is up.
+    #[inline(never)]
+    pub fn drive<T: Traffic>(&mut self, ends: &mut [T], timed: bool) -> Result<()> {
+        let settings = &self.bench.settings;
+        let watches_memory = settings.kind == Kind::Latency && settings.verb == Verb::Write;
+        let wake = if watches_memory { Wake::COMPLETION | Wake::MEMORY } else { Wake::COMPLETION };
+        let plain = !settings.events && self.pause.is_zero();
+        let mut silence = Duration::ZERO;
+        while !ends.iter().all(T::is_done) && !stop_requested() {
+            if let Some(until) = self.until {
+                if Instant::now() >= until {
+                    self.advance(ends);
+                }
+                self.check_peer(Duration::MAX)?;
+            }
+            if timed && self.phase == Phase::Over {
+                break;
+            }
+            let waited = if plain {
+                self.bench.context.wait_until(
+                    wake,
+                    SLICE,
+                    #[inline(always)]
+                    || step_all(ends),
+                )
+            } else {
+                self.step_gently(ends, wake)
+            };
+            match waited {
+                Ok(stepped) => silence = stepped.map(|()| Duration::ZERO)?,
+                Err(Error::TimedOut) => {
+                    silence += SLICE;
+                    self.check_silence(silence)?;
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(())
+    }
+
+    /// One step of a run that sleeps on events, or pauses between its posts.
+    #[inline(never)]
+    fn step_gently<T: Traffic>(
+        &self,
+        ends: &mut [T],
+        wake: Wake,
+    ) -> kernel_verbs::Result<Result<()>> {
+        if let Some(stepped) = step_all(ends) {
+            return Ok(stepped);
+        }
+        let (now, resume) = (Instant::now(), ends.iter().filter_map(T::paused_until).min());
+        let slice =
+            resume.map_or(SLICE, |resume| (resume - now).saturating_sub(WAKE_UP_TIME).min(SLICE));
+        let waited = if self.bench.settings.events && !slice.is_zero() {
+            let queues: Vec<_> = ends.iter().map(T::cq).collect();
+            queues.iter().for_each(|cq| cq.arm(Notify::Any));
+            CompletionQueue::wait_any_event(&queues, slice).map(|_| Ok(()))
+        } else {
+            self.bench.context.wait_until(wake, slice, || step_all(ends))
+        };
+        match waited {
+            Err(Error::TimedOut) if resume.is_some() => Ok(Ok(())),
+            waited => waited,
+        }
+    }
+
+    /// The ends of a timed run stop by their own clocks, so the peer may be a little ahead.
+    #[inline(always)]
+    fn check_peer(&self, silence: Duration) -> Result<()> {
+        if !self.bench.peer.as_ref().is_some_and(|peer| peer.has_left()) || silence < AFTER_THE_PEER
+        {
+            return Ok(());
+        }
+        let closing = self.until.is_some_and(|until| {
+            self.phase == Phase::After || until - Instant::now() < AFTER_THE_PEER
+        });
+        if !closing || self.bench.settings.endless {
+            fail!("the peer closed the connection during the traffic: see its output");
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn check_silence(&self, silence: Duration) -> Result<()> {
+        self.check_peer(silence)?;
+        let transport = self.bench.settings.transport;
+        let silence = silence.saturating_sub(self.pause);
+        if transport != Transport::Rc && silence > LONGEST_UNRELIABLE_SILENCE {
+            fail!(
+                "no message has come for {LONGEST_UNRELIABLE_SILENCE:?}: some were lost. {transport} drops what finds \
+                 no receive or no route, so raise -r, limit the rate, or check the addresses"
+            );
+        } else if silence > LONGEST_SILENCE {
+            fail!("nothing has happened for {LONGEST_SILENCE:?}: give both ends the same flags");
+        }
+        Ok(())
+    }
+}
+
+/// Nothing if no end could do anything.
+#[inline(always)]
+fn step_all<T: Traffic>(ends: &mut [T]) -> Option<Result<()>> {
+    let mut stepped = false;
+    for end in ends {
+        match end.step() {
+            Ok(any) => stepped |= any,
+            Err(failure) => return Some(Err(failure)),
+        }
+    }
+    stepped.then_some(Ok(()))
+}

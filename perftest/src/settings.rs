@@ -1,0 +1,196 @@
+//! The settings in effect. The launcher has checked them, and filled in every default.
+
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt;
+
+use kernel_verbs::GRH_BYTES;
+use zerocopy::{Immutable, IntoBytes, TryFromBytes};
+
+use crate::pattern::SHIFTS;
+
+/// The longest message.
+pub const MAX_SIZE: u32 = 1 << 21;
+/// The most inline bytes, as in perftest.
+pub const MAX_INLINE: u32 = 912;
+
+/// Small messages step through this much memory, as perftest's do.
+pub(crate) const CYCLE_BYTES: usize = 4096;
+pub(crate) const CACHE_LINE: usize = 64;
+/// `--verify` gives each message in flight its own place, in about this much memory.
+const VERIFIED_BYTES: usize = 1 << 20;
+
+macro_rules! choices {
+    ($($(#[$meta:meta])* $name:ident { $($variant:ident = $text:literal),* })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
+        #[repr(u8)]
+        pub enum $name { $(#[doc = concat!("`", $text, "`")] $variant),* }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self { $(Self::$variant => $text),* })
+            }
+        }
+    )*};
+}
+
+choices! {
+    /// What is measured.
+    Kind { Latency = "lat", Bandwidth = "bw" }
+    /// The operation.
+    Verb { Send = "send", Write = "write", Read = "read", Atomic = "atomic" }
+    /// The connection type.
+    Transport { Rc = "RC", Uc = "UC", Ud = "UD" }
+    /// The atomic operation.
+    AtomicKind { FetchAdd = "FETCH_AND_ADD", CompareSwap = "CMP_AND_SWAP" }
+    /// Which ends a guest holds. A lone end finds its peer on stream 0.
+    Role { Both = "both", Client = "client", Server = "server" }
+}
+
+/// Everything that a guest needs to know about a run.
+#[derive(Clone, Copy, Debug, TryFromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+#[allow(missing_docs, reason = "the fields bear the names of perftest's flags")]
+pub struct Settings {
+    /// For each QP; zero in a timed run.
+    pub iterations: u64,
+    /// The software limit in bytes per second, or zero.
+    pub byte_rate: f64,
+    /// The software limit in messages per second, or zero.
+    pub message_rate: f64,
+    /// With `all_sizes`, the largest.
+    pub size: u32,
+    /// Seconds; zero in a counted run.
+    pub duration: u32,
+    pub margin: u32,
+    pub qps: u32,
+    pub tx_depth: u32,
+    pub rx_depth: u32,
+    pub post_list: u32,
+    pub cq_moderation: u32,
+    pub inline_size: u32,
+    pub mtu: u32,
+    pub burst_size: u32,
+    pub latency_gap_us: u32,
+    pub pkey_index: u16,
+    pub kind: Kind,
+    pub verb: Verb,
+    pub transport: Transport,
+    pub atomic: AtomicKind,
+    pub role: Role,
+    pub port: u8,
+    pub has_gid_index: bool,
+    pub gid_index: u8,
+    pub sl: u8,
+    pub qp_timeout: u8,
+    pub retry_count: u8,
+    pub traffic_class: u8,
+    /// The `ibv_rate` code of a hardware limit, or zero.
+    pub static_rate: u8,
+    pub outstanding_reads: u8,
+    pub all_sizes: bool,
+    pub bidirectional: bool,
+    pub events: bool,
+    pub use_srq: bool,
+    pub multicast: bool,
+    pub reversed: bool,
+    pub endless: bool,
+    pub peak: bool,
+    pub gbits: bool,
+    pub warm_up: bool,
+    pub mr_per_qp: bool,
+    pub verify: bool,
+    pub list_samples: bool,
+    pub unsorted: bool,
+    pub rdma_cm: bool,
+    pub reserved: u8,
+}
+
+impl Settings {
+    /// The guest's argument.
+    pub fn encode(&self) -> String {
+        hex::encode(self.as_bytes())
+    }
+
+    pub(crate) fn decode(argument: &str) -> Option<Self> {
+        Self::try_read_from_bytes(&hex::decode(argument).ok()?).ok()
+    }
+
+    /// The message sizes, in order.
+    pub fn sizes(&self) -> impl Iterator<Item = usize> + use<> {
+        let (largest, first) =
+            (self.size as usize, if self.all_sizes { 2 } else { self.size as usize });
+        core::iter::successors(Some(first), |size| Some(size * 2))
+            .take_while(move |&size| size <= largest)
+    }
+
+    /// Whether each end answers the other's message.
+    pub fn is_ping_pong(&self) -> bool {
+        self.kind == Kind::Latency && matches!(self.verb, Verb::Send | Verb::Write)
+    }
+
+    /// For each end in this guest, whether it is the client of the traffic.
+    pub(crate) fn clients(&self) -> Vec<bool> {
+        let ends: &[bool] = match self.role {
+            Role::Both => &[true, false],
+            Role::Client => &[true],
+            Role::Server => &[false],
+        };
+        ends.iter().map(|client| client ^ self.reversed).collect()
+    }
+
+    /// Whether a lone end is the one that starts the traffic, and so sees all of it.
+    pub fn leads(&self) -> bool {
+        self.clients().into_iter().any(|client| self.speaks_first(client))
+    }
+
+    pub(crate) fn speaks_first(&self, client: bool) -> bool {
+        client != (self.kind == Kind::Latency && self.verb == Verb::Write)
+    }
+
+    /// Whether an end posts to its send queues. Its peer is then a target.
+    pub(crate) fn initiates(&self, client: bool) -> bool {
+        client || self.bidirectional || self.is_ping_pong()
+    }
+
+    pub(crate) fn header_bytes(&self) -> usize {
+        if self.transport == Transport::Ud { GRH_BYTES } else { 0 }
+    }
+
+    /// The size of each QP's local area, and of the one that it exposes.
+    pub(crate) fn area_bytes(&self) -> usize {
+        let message = self.size as usize + self.header_bytes();
+        let verified = (message + SHIFTS).max(VERIFIED_BYTES / self.qps as usize);
+        if self.verify { verified } else { message }.next_multiple_of(CYCLE_BYTES)
+    }
+
+    /// The memory that this guest registers.
+    pub fn registered_bytes(&self) -> u64 {
+        let areas =
+            |client: bool| u64::from(self.initiates(client)) + u64::from(self.initiates(!client));
+        self.clients().into_iter().map(areas).sum::<u64>()
+            * u64::from(self.qps)
+            * self.area_bytes() as u64
+    }
+
+    /// A little more than the heap that this guest needs.
+    pub fn heap_bytes(&self) -> u64 {
+        // The guest's record of a request, with the places for what it keeps alive.
+        const SLOT_BYTES: u64 = 64;
+        let pages = |depth: u32| {
+            (u64::from(depth).next_power_of_two() * SLOT_BYTES).next_power_of_two() + 1024
+        };
+        let receives =
+            if self.verb == Verb::Send && !self.use_srq { pages(self.rx_depth) } else { 0 };
+        let queues =
+            u64::from(self.qps) * self.clients().len() as u64 * (pages(self.tx_depth) + receives);
+        let samples = if self.kind == Kind::Latency {
+            crate::statistics::heap_bytes(self.iterations)
+        } else {
+            0
+        };
+        let pattern = if self.verify { self.area_bytes() as u64 } else { 0 };
+        self.registered_bytes() + queues + samples + pattern + (6 << 20)
+    }
+}

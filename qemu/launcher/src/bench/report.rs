@@ -1,0 +1,230 @@
+//! Collects a guest's records, shows each row as it comes, and sums up at the end.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail};
+use perftest::report::{BandwidthRow, Connected, LatencyRow, Record, bandwidth};
+use perftest::{Key, Settings};
+
+use super::flags::Flags;
+use super::{json, table};
+use crate::boot::{self, Audience};
+
+/// What is known about a run.
+pub struct Run<'a> {
+    pub flags: &'a Flags,
+    pub settings: Settings,
+    pub device: String,
+    pub addresses: Vec<[Key; 2]>,
+    pub connected: Option<Connected>,
+    pub rows: Vec<Row>,
+}
+
+pub struct Row {
+    pub figures: Figures,
+    /// In seconds, with -H or -U.
+    pub samples: Vec<f64>,
+    pub cpu_percent: Option<f64>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Figures {
+    Latency(LatencyRow),
+    Bandwidth(BandwidthRow),
+}
+
+pub struct Report<'a> {
+    run: Run<'a>,
+    reporter: usize,
+    undecoded: Vec<u8>,
+    samples: Vec<f64>,
+    cpu_at_opening: Option<CpuTimes>,
+    cpu_percent: Option<f64>,
+    /// What the guests have said about their failure.
+    complaints: Vec<u8>,
+    out_json: Option<File>,
+    began: Instant,
+    shows_progress: bool,
+}
+
+#[derive(Clone, Copy)]
+struct CpuTimes {
+    idle: f64,
+    all: f64,
+}
+
+impl CpuTimes {
+    fn read() -> Option<Self> {
+        let text = std::fs::read_to_string("/proc/stat").ok()?;
+        let times: Vec<f64> =
+            text.split_whitespace().skip(1).take(8).map_while(|field| field.parse().ok()).collect();
+        Some(Self { idle: times.get(3)? + times.get(4)?, all: times.iter().sum() })
+    }
+}
+
+impl<'a> Report<'a> {
+    pub fn new(
+        flags: &'a Flags,
+        settings: Settings,
+        reporter: usize,
+        device: &str,
+    ) -> Result<Self> {
+        let path = flags
+            .out_json_file
+            .clone()
+            .or_else(|| flags.out_json.then(|| "perftest_out.json".into()));
+        let out_json = path.map(|path| {
+            File::create(&path).with_context(|| format!("cannot write {}", path.display()))
+        });
+        Ok(Self {
+            run: Run {
+                flags,
+                settings,
+                device: device.into(),
+                addresses: Vec::new(),
+                connected: None,
+                rows: Vec::new(),
+            },
+            reporter,
+            undecoded: Vec::new(),
+            samples: Vec::new(),
+            cpu_at_opening: None,
+            cpu_percent: None,
+            complaints: Vec::new(),
+            out_json: out_json.transpose()?,
+            began: Instant::now(),
+            shows_progress: false,
+        })
+    }
+
+    fn take(&mut self, record: Record) -> Result<()> {
+        match record {
+            Record::Addresses(keys) => self.run.addresses.push(keys),
+            Record::Connected(connected) => {
+                (self.run.connected, self.began) = (Some(connected), Instant::now());
+                self.show(|run| table::header(run, &connected))?;
+            }
+            Record::WindowOpens(()) => {
+                self.cpu_at_opening = CpuTimes::read().filter(|_| self.run.flags.cpu_util)
+            }
+            Record::WindowCloses(()) => {
+                let times = self.cpu_at_opening.zip(CpuTimes::read());
+                self.cpu_percent = times.map(|(then, now)| {
+                    100.0 - 100.0 * (now.idle - then.idle) / (now.all - then.all)
+                });
+            }
+            Record::Sample(seconds) => self.samples.push(seconds),
+            Record::Latency(row) => self.add(Figures::Latency(row))?,
+            Record::Bandwidth(row) => self.add(Figures::Bandwidth(row))?,
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, figures: Figures) -> Result<()> {
+        let mut row = Row {
+            figures,
+            samples: std::mem::take(&mut self.samples),
+            cpu_percent: self.cpu_percent.take(),
+        };
+        self.show(|run| table::row(run, &row))?;
+        if !self.run.flags.json {
+            row.samples = Vec::new();
+        }
+        self.run.rows.push(row);
+        Ok(())
+    }
+
+    fn show(&mut self, text: impl FnOnce(&Run<'_>) -> String) -> Result<()> {
+        self.clear_progress();
+        if !self.run.flags.json {
+            io::stdout().write_all(text(&self.run).as_bytes())?;
+        }
+        Ok(())
+    }
+
+    fn clear_progress(&mut self) {
+        if std::mem::take(&mut self.shows_progress) {
+            eprint!("\r\x1b[K");
+        }
+    }
+
+    /// Ends the report of a run with this `outcome`, and returns the command's.
+    pub fn finish(mut self, outcome: Result<u8>) -> Result<u8> {
+        self.show(table::footer)?;
+        let outcome = outcome.and_then(|status| self.check_limits().map(|()| status));
+        if let Some(file) = &mut self.out_json {
+            writeln!(file, "{:#}", json::perftest_layout(&self.run))
+                .context("cannot write the --out_json file")?;
+        }
+        if self.run.flags.json {
+            let complaints = String::from_utf8_lossy(&self.complaints);
+            let error = match &outcome {
+                Ok(0 | boot::INTERRUPTED) => None,
+                Ok(_) => Some(complaints.trim().trim_start_matches("error: ").into()),
+                Err(error) => Some(format!("{error:#}")),
+            };
+            let interrupted = matches!(outcome, Ok(boot::INTERRUPTED));
+            writeln!(io::stdout(), "{:#}", json::document(&self.run, interrupted, error))?;
+        }
+        outcome
+    }
+
+    fn check_limits(&self) -> Result<()> {
+        let flags = self.run.flags;
+        for row in &self.run.rows {
+            let Figures::Bandwidth(row) = row.figures else { continue };
+            let (rate, bytes) = (row.local.average + row.remote.average, row.window.bytes);
+            let figures = [
+                (
+                    "bandwidth",
+                    bandwidth(rate, bytes, flags.report_gbits),
+                    "--limit_bw",
+                    flags.limit_bw,
+                ),
+                ("message rate", rate / 1e6, "--limit_msgrate", flags.limit_msgrate),
+            ];
+            for (name, value, flag, limit) in figures {
+                if let Some(limit) = limit.filter(|&limit| value < limit) {
+                    bail!("the {name} at {bytes} bytes is {value:.6}, below {flag} {limit}");
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Audience for Report<'_> {
+    fn stdout(&mut self, guest: usize, bytes: &[u8]) -> Result<()> {
+        if guest == self.reporter {
+            self.undecoded.extend(bytes);
+        }
+        while let Some((record, length)) = Record::decode(&self.undecoded) {
+            self.undecoded.drain(..length);
+            self.take(
+                record.context("the image does not report as this version's benchmarks do")?,
+            )?;
+        }
+        Ok(())
+    }
+
+    fn stderr(&mut self, _guest: usize, bytes: &[u8]) -> Result<()> {
+        self.clear_progress();
+        self.complaints.extend(bytes);
+        Ok(io::stderr().write_all(bytes)?)
+    }
+
+    fn tick(&mut self) {
+        if self.run.connected.is_some() && io::stderr().is_terminal() {
+            let (settings, seconds) = (&self.run.settings, self.began.elapsed().as_secs());
+            let extent = match settings.duration {
+                _ if settings.endless => "; Ctrl-C ends it".into(),
+                0 => format!(", size {} of {}", self.run.rows.len() + 1, settings.sizes().count()),
+                duration => format!(" of {duration}"),
+            };
+            eprint!("\r\x1b[K running: {seconds} s{extent}");
+            self.shows_progress = true;
+        }
+    }
+}

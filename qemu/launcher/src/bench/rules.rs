@@ -1,0 +1,410 @@
+//! From flags to the settings in effect. A default gives way to the other flags; what the user has
+//! said never does, and is refused if it cannot hold.
+
+use anyhow::{Result, bail};
+use perftest::{AtomicKind, EXACT_SAMPLES, Kind, MAX_SIZE, Role, Settings, Transport, Verb};
+use univerbs_proxy::device::{
+    Description, DeviceAttr, DeviceFeatures, LinkLayer, Mtu, PortAttr, PortState,
+};
+
+use super::flags::{self, AtomicType, Figure, Flags, Limiter, RateUnit};
+use crate::refuse;
+
+const MELLANOX: u32 = 0x02c9;
+/// The `ibv_rate` codes, by Gbit/s.
+const HARDWARE_RATES: [(f64, u8); 17] = [
+    (2.5, 2),
+    (5.0, 5),
+    (10.0, 3),
+    (14.0, 11),
+    (20.0, 6),
+    (25.0, 15),
+    (30.0, 4),
+    (40.0, 7),
+    (56.0, 12),
+    (60.0, 8),
+    (80.0, 9),
+    (100.0, 16),
+    (112.0, 13),
+    (120.0, 10),
+    (168.0, 14),
+    (200.0, 17),
+    (300.0, 18),
+];
+
+pub fn settle(kind: Kind, flags: &Flags, description: &Description) -> Result<Settings> {
+    let verb = match flags.verb {
+        flags::Verb::Send => Verb::Send,
+        flags::Verb::Write => Verb::Write,
+        flags::Verb::Read => Verb::Read,
+        flags::Verb::Atomic => Verb::Atomic,
+    };
+    let transport =
+        flags.connection.unwrap_or(if flags.mcg { Transport::Ud } else { Transport::Rc });
+    check_combination(kind, verb, transport, flags)?;
+    let (device, port) = (&description.device, active_port(description, flags.ib_port)?);
+    let mtu = settle_path(flags, device, port)?;
+
+    let duration = flags.duration.unwrap_or(if flags.run_infinitely { 5 } else { 0 });
+    let margin = flags.margin.unwrap_or(if flags.run_infinitely { 0 } else { duration / 4 });
+    if duration > 0 && margin >= duration.div_ceil(2) {
+        refuse!(
+            "-f {margin} leaves nothing of -D {duration}: the duration must be more than twice the margin"
+        );
+    }
+    let iterations = flags.iters.unwrap_or(if (kind, verb) == (Kind::Bandwidth, Verb::Write) {
+        5000
+    } else {
+        1000
+    });
+    let mut settings = Settings {
+        iterations: if duration == 0 { iterations } else { 0 },
+        byte_rate: 0.0,
+        message_rate: 0.0,
+        size: settle_size(kind, verb, transport, mtu, flags)?,
+        duration,
+        margin,
+        qps: flags.qp.unwrap_or(1),
+        tx_depth: 0,
+        rx_depth: 0,
+        post_list: flags.post_list.unwrap_or(1),
+        cq_moderation: 0,
+        inline_size: flags
+            .inline_size
+            .unwrap_or_else(|| default_inline(kind, verb, transport, device)),
+        mtu,
+        burst_size: 0,
+        latency_gap_us: flags.latency_gap.unwrap_or(0),
+        pkey_index: flags.pkey_index,
+        kind,
+        verb,
+        transport,
+        atomic: if flags.atomic_type == Some(AtomicType::CmpAndSwap) {
+            AtomicKind::CompareSwap
+        } else {
+            AtomicKind::FetchAdd
+        },
+        role: Role::Both,
+        port: flags.ib_port,
+        has_gid_index: flags.gid_index.is_some()
+            || flags.mcg && port.link_layer == LinkLayer::INFINIBAND,
+        gid_index: flags.gid_index.unwrap_or(0),
+        sl: flags.sl,
+        qp_timeout: flags.qp_timeout.unwrap_or(14),
+        retry_count: flags.retry_count.unwrap_or(7),
+        traffic_class: flags.tclass.unwrap_or(0),
+        static_rate: 0,
+        outstanding_reads: settle_reads(verb, flags, device)?,
+        all_sizes: flags.all,
+        bidirectional: flags.bidirectional,
+        events: flags.events,
+        use_srq: flags.use_srq,
+        multicast: flags.mcg,
+        reversed: flags.reversed,
+        endless: flags.run_infinitely,
+        peak: !flags.no_peak,
+        gbits: flags.report_gbits,
+        warm_up: flags.perform_warm_up,
+        mr_per_qp: flags.mr_per_qp,
+        verify: flags.verify,
+        list_samples: flags.report_histogram || flags.report_unsorted,
+        unsorted: flags.report_unsorted,
+        rdma_cm: false,
+        reserved: 0,
+    };
+    settle_queues(&mut settings, flags, device)?;
+    settle_rate(&mut settings, flags, device)?;
+    Ok(settings)
+}
+
+fn check_combination(kind: Kind, verb: Verb, transport: Transport, flags: &Flags) -> Result<()> {
+    if let Some(refusal) = &flags.lacking.0 {
+        refuse!("{refusal}");
+    } else if let Some(flag) = flags.foreign_to(kind) {
+        refuse!("{flag} is not a flag of `univerbs {kind}`");
+    }
+    let (sends, fetches) = (verb == Verb::Send, matches!(verb, Verb::Read | Verb::Atomic));
+    let (latency, reliable) = (kind == Kind::Latency, transport == Transport::Rc);
+    let needs = [
+        (transport == Transport::Ud && !sends, "UD (-c UD, -g) carries only send"),
+        (transport == Transport::Uc && fetches, "-c UC carries only send and write"),
+        (flags.mcg && transport != Transport::Ud, "-g needs -c UD"),
+        (
+            flags.mcg && (flags.bidirectional || flags.qp > Some(1)),
+            "-g takes one QP and one direction: drop -b and -q",
+        ),
+        (flags.use_srq && !sends, "--use-srq is only for send"),
+        (
+            flags.rx_depth > Some(1) && !sends,
+            "-r is only for send: the other verbs post no receives",
+        ),
+        (flags.inline_size > Some(0) && fetches, "-I is only for send and write"),
+        (flags.outs.is_some() && !fetches, "-o is only for read and atomic"),
+        (flags.atomic_type.is_some() && verb != Verb::Atomic, "-A is only for atomic"),
+        (
+            verb == Verb::Atomic && (flags.all || flags.size.is_some_and(|size| size != 8)),
+            "an atomic always has 8 bytes: drop -a and -s",
+        ),
+        (
+            flags.events && latency && verb == Verb::Write,
+            "-e is not for `lat write`: a WRITE gives its target no completion",
+        ),
+        (flags.perform_warm_up && sends, "--perform_warm_up is only for write, read and atomic"),
+        (
+            flags.qp_timeout.is_some() && !reliable,
+            "-u is only for RC: nothing else is acknowledged",
+        ),
+        (
+            flags.retry_count.is_some() && !reliable,
+            "--retry_count is only for RC: nothing else is sent again",
+        ),
+        (
+            flags.port.is_some() && !flags.server && flags.host.is_none(),
+            "-p needs --server or a HOST",
+        ),
+        (
+            flags.output.is_some_and(|figure| (figure == Figure::Latency) != latency),
+            "--output takes latency for lat, and bandwidth or message_rate for bw",
+        ),
+        (
+            flags.rate_limit_type == Some(Limiter::Pp),
+            "--rate_limit_type PP needs raw Ethernet, which is unsupported: use SW",
+        ),
+        (
+            flags.burst_size.is_some() && flags.rate_limit_type != Some(Limiter::Sw),
+            "--burst_size needs --rate_limit_type SW",
+        ),
+    ];
+    if let Some((_, reason)) = needs.iter().find(|(broken, _)| *broken) {
+        refuse!("{reason}");
+    } else if (flags.report_histogram || flags.report_unsorted)
+        && flags.iters > Some(EXACT_SAMPLES as u64)
+    {
+        refuse!("-H and -U list at most {EXACT_SAMPLES} samples: lower -n");
+    }
+    Ok(())
+}
+
+fn active_port(description: &Description, number: u8) -> Result<&PortAttr> {
+    let name = description.device.name();
+    let Some(port) = description.ports.get(usize::from(number) - 1) else {
+        refuse!(
+            "-i {number}: {name} has no such port; its ports are 1 to {}",
+            description.ports.len()
+        );
+    };
+    if port.state != PortState::ACTIVE {
+        bail!(
+            "port {number} of {name} is {}: bring it up, or pick another with -d and -i",
+            port.state
+        );
+    }
+    Ok(port)
+}
+
+/// Returns the MTU.
+fn settle_path(flags: &Flags, device: &DeviceAttr, port: &PortAttr) -> Result<u32> {
+    let (name, most) = (device.name(), port.active_mtu.bytes());
+    if let Some(index) = flags.gid_index.filter(|&index| u32::from(index) >= port.gid_table_len) {
+        refuse!(
+            "-x {index}: the GID table of {name} has {} entries; see `univerbs devices`",
+            port.gid_table_len
+        );
+    } else if flags.pkey_index >= port.pkey_table_len {
+        refuse!(
+            "--pkey_index {}: the P_Key table of {name} has {} entries",
+            flags.pkey_index,
+            port.pkey_table_len
+        );
+    } else if flags.tclass.is_some()
+        && port.link_layer == LinkLayer::INFINIBAND
+        && flags.gid_index.is_none()
+        && !flags.mcg
+    {
+        refuse!("--tclass is a field of the GRH, which InfiniBand sends only with -x");
+    }
+    match flags.mtu {
+        Some(mtu) if Mtu::from_bytes(mtu).is_none() => {
+            refuse!("-m {mtu}: an MTU is 256, 512, 1024, 2048 or 4096")
+        }
+        Some(mtu) if mtu > most => refuse!("-m {mtu} is over the MTU of {name}, which is {most}"),
+        mtu => Ok(mtu.unwrap_or(most)),
+    }
+}
+
+fn settle_size(
+    kind: Kind,
+    verb: Verb,
+    transport: Transport,
+    mtu: u32,
+    flags: &Flags,
+) -> Result<u32> {
+    let most = if transport == Transport::Ud { mtu } else { MAX_SIZE };
+    Ok(match flags.size {
+        Some(size) if size > most => {
+            refuse!("-s {size} is over the MTU of {mtu}, and a UD message is one packet")
+        }
+        Some(size) => size,
+        None if flags.all => most,
+        None if verb == Verb::Atomic => 8,
+        None if kind == Kind::Latency => 2,
+        None => most.min(65536),
+    })
+}
+
+/// perftest, too, sends inline by default only on devices that it knows to gain by it.
+fn default_inline(kind: Kind, verb: Verb, transport: Transport, device: &DeviceAttr) -> u32 {
+    match (verb, transport) {
+        _ if kind != Kind::Latency
+            || device.vendor_id != MELLANOX && device.name() != univerbs_soft_hca::NAME =>
+        {
+            0
+        }
+        (Verb::Write, _) => 220,
+        (Verb::Send, Transport::Ud) => 188,
+        (Verb::Send, _) => 236,
+        _ => 0,
+    }
+}
+
+fn settle_reads(verb: Verb, flags: &Flags, device: &DeviceAttr) -> Result<u8> {
+    let most = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).min(u8::MAX.into()) as u8;
+    Ok(match (verb, flags.outs) {
+        (Verb::Send | Verb::Write, _) => 1,
+        (Verb::Atomic, _) if !device.features.contains(DeviceFeatures::ATOMICS) => {
+            refuse!("atomics are unsupported on {}", device.name())
+        }
+        (_, Some(outs)) if outs > most => {
+            refuse!("-o {outs} is over the {most} that {} allows", device.name())
+        }
+        (_, outs) => outs.unwrap_or(most),
+    })
+}
+
+fn settle_queues(settings: &mut Settings, flags: &Flags, device: &DeviceAttr) -> Result<()> {
+    let Settings { kind, verb, transport, iterations, qps, post_list: list, use_srq, .. } =
+        *settings;
+    let messages = if iterations == 0 { u32::MAX } else { iterations as u32 };
+    if !iterations.is_multiple_of(list.into()) {
+        refuse!("-n {iterations} is not a multiple of -l {list}");
+    }
+    let moderation = flags.cq_mod.unwrap_or(1);
+    let tx = flags.tx_depth.unwrap_or(if kind == Kind::Latency {
+        1
+    } else {
+        messages.min(128).max(list).max(moderation)
+    });
+    if list > tx {
+        refuse!("-l {list} is over the send depth, -t {tx}");
+    } else if moderation > tx {
+        refuse!("-Q {moderation} is over the send depth, -t {tx}");
+    } else if list > 1 && !list.is_multiple_of(moderation) {
+        refuse!("-l {list} is not a multiple of -Q {moderation}");
+    }
+    let large = settings.size > 8192 && !settings.all_sizes && !settings.events;
+    let usual = if kind == Kind::Latency {
+        1
+    } else if list > 1 {
+        list
+    } else if large {
+        1
+    } else {
+        tx.min(100)
+    };
+    (settings.tx_depth, settings.cq_moderation) = (tx, flags.cq_mod.unwrap_or(usual));
+
+    if verb == Verb::Send {
+        // UC and UD drop what finds no receive, so receives must outlast two send queues' worth.
+        let lossy = kind == Kind::Bandwidth && transport != Transport::Rc;
+        let (sharing, queues) = if use_srq { (qps, 1) } else { (1, qps) };
+        let least = sharing * if lossy { messages.min(2 * tx) } else { 1 };
+        let usual = if lossy { (16000 / queues).max(512) } else { 512 };
+        settings.rx_depth =
+            flags.rx_depth.unwrap_or(usual.min(messages.saturating_mul(sharing)).max(least));
+        if settings.rx_depth < least {
+            let reason = if lossy {
+                format!("{transport} would lose messages")
+            } else {
+                "each QP needs a shared receive".into()
+            };
+            refuse!("-r {} is below {least}: {reason}", settings.rx_depth);
+        }
+    }
+
+    let ends = if flags.server || flags.host.is_some() || flags.guests == Some(2) { 1 } else { 2 };
+    let receives = u64::from(settings.rx_depth) * if use_srq { 1 } else { u64::from(qps) };
+    let limits = [
+        ("the send depth (-t)", u64::from(tx), device.max_qp_wr),
+        (
+            "the receive depth (-r)",
+            settings.rx_depth.into(),
+            if use_srq { device.max_srq_wr } else { device.max_qp_wr },
+        ),
+        ("the number of QPs (-q)", u64::from(qps) * ends, device.max_qp),
+        (
+            "the completion queue (-q, -t, -Q, -r)",
+            u64::from(qps * tx.div_ceil(settings.cq_moderation)) + receives,
+            device.max_cqe,
+        ),
+    ];
+    match limits.iter().find(|(_, wanted, most)| *wanted > u64::from(*most)) {
+        Some((what, wanted, most)) => {
+            refuse!("{what} comes to {wanted}, and {} allows {most}", device.name())
+        }
+        None => Ok(()),
+    }
+}
+
+fn settle_rate(settings: &mut Settings, flags: &Flags, device: &DeviceAttr) -> Result<()> {
+    let Some(limit) = flags.rate_limit else { return Ok(()) };
+    let unit = flags.rate_units.unwrap_or(RateUnit::Gigabits);
+    if flags.rate_limit_type == Some(Limiter::Sw) {
+        match unit {
+            RateUnit::Messages => settings.message_rate = limit,
+            RateUnit::Mebibytes => settings.byte_rate = limit * f64::from(1 << 20),
+            RateUnit::Gigabits => settings.byte_rate = limit * 1e9 / 8.0,
+        }
+        let list = settings.post_list;
+        settings.burst_size = flags.burst_size.unwrap_or(settings.tx_depth / list * list);
+        if !settings.burst_size.is_multiple_of(list) {
+            refuse!("--burst_size {} is not a multiple of -l {list}", settings.burst_size);
+        }
+        return Ok(());
+    }
+    if device.name() == univerbs_soft_hca::NAME || device.vendor_id == 0xff_ffff {
+        refuse!("{} has no hardware rate limiter: add --rate_limit_type SW", device.name());
+    }
+    match HARDWARE_RATES.iter().find(|(rate, _)| unit == RateUnit::Gigabits && *rate == limit) {
+        Some(&(_, code)) => settings.static_rate = code,
+        None => refuse!(
+            "a hardware --rate_limit is one of {:?} Gbit/s: or add --rate_limit_type SW",
+            HARDWARE_RATES.map(|(rate, _)| rate)
+        ),
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use univerbs_soft_hca::SoftHca;
+
+    use super::*;
+    use crate::{Cli, Command};
+
+    /// No device here has a hardware limiter, so this one is soft0 under another name.
+    #[test]
+    fn a_hardware_limit_becomes_the_static_rate() {
+        let mut description = Description::of(&mut SoftHca::default()).unwrap();
+        description.device.name[0] = b'l';
+        let rate = |limit| {
+            let Command::Bw(flags) =
+                Cli::parse_from(["univerbs", "bw", "write", "--rate_limit", limit]).command
+            else {
+                unreachable!()
+            };
+            settle(Kind::Bandwidth, &flags, &description).map(|settings| settings.static_rate).ok()
+        };
+        assert_eq!([rate("2.5"), rate("100"), rate("3")], [Some(2), Some(16), None]);
+    }
+}

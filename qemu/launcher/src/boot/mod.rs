@@ -1,0 +1,96 @@
+//! Booting guests, and watching them to their end.
+
+mod child;
+mod guest;
+mod image;
+mod memfd;
+pub mod qemu;
+mod ram;
+
+use std::io::{self, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use anyhow::Result;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use self::guest::Guest;
+pub use self::image::Image;
+use self::qemu::Accelerator;
+use crate::host::Host;
+use crate::options::{Accel, GuestKind, Options};
+use crate::{refuse, signals};
+
+/// The status after Ctrl-C, as a shell would report it.
+pub const INTERRUPTED: u8 = 130;
+/// How long guests have to report what they measured after Ctrl-C.
+const GRACE: Duration = Duration::from_secs(5);
+const TICK: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+
+/// One guest that is to be booted.
+pub struct Plan {
+    pub name: String,
+    pub arguments: Vec<String>,
+    pub streams: Vec<OwnedFd>,
+}
+
+/// Takes the guests' output.
+pub trait Audience {
+    fn stdout(&mut self, guest: usize, bytes: &[u8]) -> Result<()>;
+
+    fn stderr(&mut self, _guest: usize, bytes: &[u8]) -> Result<()> {
+        Ok(io::stderr().write_all(bytes)?)
+    }
+
+    /// A second has passed in silence.
+    fn tick(&mut self) {}
+}
+
+/// Nothing for a process guest.
+pub fn accelerator(options: &Options) -> Result<Option<Accelerator>> {
+    match options.guest {
+        GuestKind::Qemu => Accelerator::choose(options.accel).map(Some),
+        GuestKind::Process if options.accel == Accel::Auto => Ok(None),
+        GuestKind::Process => refuse!("--accel is for QEMU, and --guest process runs without it"),
+    }
+}
+
+/// Runs `image` once for each plan, and returns the first status that is not zero.
+pub fn run(
+    options: &Options,
+    host: Host,
+    image: &Image,
+    plans: Vec<Plan>,
+    audience: &mut dyn Audience,
+) -> Result<u8> {
+    let (accelerator, signal) = (accelerator(options)?, signals::watch(GRACE)?);
+    let (connections, _proxy) = host.start(plans.len())?;
+    let boot = |(index, (plan, connection))| {
+        Guest::boot(index, options, accelerator, image, plan, connection)
+    };
+    let mut guests =
+        plans.into_iter().zip(connections).enumerate().map(boot).collect::<Result<Vec<_>>>()?;
+
+    let (mut status, mut interrupted) = (0, false);
+    while !guests.is_empty() {
+        let sources =
+            guests.iter().flat_map(Guest::sources).chain((!interrupted).then(|| signal.as_fd()));
+        let mut sources: Vec<_> =
+            sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        if rustix::io::retry_on_intr(|| poll(&mut sources, Some(&TICK)))? == 0 {
+            audience.tick();
+        }
+        if !interrupted && sources.last().is_some_and(|signal| !signal.revents().is_empty()) {
+            interrupted = true;
+            guests.iter().for_each(Guest::request_stop);
+        }
+        for index in (0..guests.len()).rev() {
+            if let Some(ended_with) = guests[index].attend(audience)? {
+                // Its peer sees the connection close.
+                guests.remove(index);
+                status = if status == 0 { ended_with } else { status };
+            }
+        }
+    }
+    Ok(if interrupted && status == 0 { INTERRUPTED } else { status })
+}

@@ -1,0 +1,123 @@
+//! Starting QEMU.
+
+mod ivshmem;
+mod monitor;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, anyhow, bail};
+use hermit_app_abi::CONSOLE_PORT;
+
+pub use self::monitor::Monitor;
+use crate::boot::child::Child;
+use crate::boot::image::Image;
+use crate::boot::memfd;
+use crate::boot::ram::{DeviceFds, Ram};
+use crate::options::Accel;
+
+pub const PROGRAM: &str = "qemu-system-x86_64";
+pub const HOW_TO_INSTALL: &str = "install QEMU (on Debian: apt install qemu-system-x86)";
+
+/// The smallest machine that has PCI Express.
+const MACHINE: &str = "microvm,pcie=on,pic=off,pit=off,rtc=off,isa-serial=off,ioapic2=off,\
+                       x-option-roms=off,memory-backend=ram";
+const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accelerator {
+    Kvm,
+    Tcg,
+}
+
+impl Accelerator {
+    pub fn choose(wanted: Accel) -> Result<Self> {
+        match wanted {
+            Accel::Tcg => Ok(Self::Tcg),
+            Accel::Auto => Ok(check_kvm().map_or(Self::Tcg, |()| Self::Kvm)),
+            Accel::Kvm => match open_kvm() {
+                Ok(()) => Ok(Self::Kvm),
+                Err(error) => {
+                    bail!("--accel kvm: {error:#}; use --accel tcg, or see `univerbs doctor`")
+                }
+            },
+        }
+    }
+}
+
+fn open_kvm() -> Result<()> {
+    File::options().read(true).write(true).open("/dev/kvm").context("cannot open /dev/kvm")?;
+    Ok(())
+}
+
+/// Some clouds offer a software KVM that opens, and then stops at the first SSE instruction.
+pub fn cpu_can_virtualise() -> bool {
+    let cpus = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpus.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+}
+
+pub fn check_kvm() -> Result<()> {
+    open_kvm()?;
+    if cpu_can_virtualise() { Ok(()) } else { bail!("the CPU has neither vmx nor svm") }
+}
+
+/// A running QEMU's sockets, apart from the console.
+pub struct Connections {
+    pub monitor: Monitor,
+    /// QEMU takes the end of this socket for the end of the device.
+    _ivshmem: UnixStream,
+}
+
+/// Boots `image`. The guest's console announcements go to `console`.
+pub fn spawn(
+    accelerator: Accelerator,
+    image: &Image,
+    ram: &Ram,
+    device: DeviceFds<'_>,
+    console: UnixStream,
+) -> Result<(Child, Connections)> {
+    let (monitor, qemu_monitor) = UnixStream::pair()?;
+    let (ivshmem, qemu_ivshmem) = UnixStream::pair()?;
+    ivshmem::offer(&ivshmem, device).context("cannot pass the hypercall device to QEMU")?;
+    let monitor = Monitor::new(monitor)?;
+
+    let (accel, cpu) = match accelerator {
+        Accelerator::Kvm => ("kvm", "host"),
+        Accelerator::Tcg => ("tcg,thread=multi,tb-size=32", "qemu64"),
+    };
+    let mut command = Command::new(PROGRAM);
+    command.stdin(Stdio::null()).stdout(io::stderr());
+    command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
+    command.args(["-sandbox", SANDBOX, "-machine", MACHINE, "-bios", "qboot.rom"]);
+    // With room for only one CPU, TCG drops fences and makes locked instructions non-atomic,
+    // which the proxy on another core would see.
+    command.args(["-accel", accel, "-cpu", cpu, "-smp", "1,maxcpus=2"]);
+    command.args(["-m", &format!("{}B", ram.bytes), "-kernel", &memfd::path(&image.file)]);
+    let (size, path) = (ram.bytes, memfd::path(&ram.file));
+    command.args([
+        "-object",
+        &format!("memory-backend-file,id=ram,share=on,size={size},mem-path={path}"),
+    ]);
+
+    let mut inherited = vec![image.file.as_fd(), ram.file.as_fd()];
+    for (id, socket) in
+        [("monitor", &qemu_monitor), ("console", &console), ("proxy", &qemu_ivshmem)]
+    {
+        command.args(["-chardev", &format!("socket,id={id},fd={}", socket.as_raw_fd())]);
+        inherited.push(socket.as_fd());
+    }
+    command.args(["-mon", "chardev=monitor,mode=control"]);
+    command.args(["-device", &format!("isa-debugcon,chardev=console,iobase={CONSOLE_PORT:#x}")]);
+    command.args(["-device", "ivshmem-doorbell,chardev=proxy,vectors=1"]);
+
+    let child = Child::spawn(command, &inherited).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => {
+            anyhow!("{PROGRAM} is not on PATH: {HOW_TO_INSTALL}, or use --guest process")
+        }
+        _ => anyhow!("cannot start {PROGRAM}: {error}"),
+    })?;
+    Ok((child, Connections { monitor, _ivshmem: ivshmem }))
+}

@@ -1,0 +1,133 @@
+//! `univerbs doctor`.
+
+use std::io::{self, Write};
+use std::process::Command;
+
+use anyhow::Result;
+use univerbs_proxy::device::{Description, PortState};
+
+use crate::boot::qemu::{self, HOW_TO_INSTALL, PROGRAM};
+use crate::devices;
+
+/// Two ends of the largest benchmark, and as much again for their queues.
+const ENOUGH_LOCKED_MEMORY: u64 = 16 << 20;
+
+enum Finding {
+    Fine(String),
+    /// Guests run, but could do better. With the remedy.
+    Warning(String, String),
+    /// Something cannot run. With the remedy.
+    Fault(String, String),
+}
+use Finding::{Fault, Fine, Warning};
+
+pub fn main() -> Result<u8> {
+    let mut findings = vec![
+        ("QEMU", check_qemu()),
+        ("accelerator", check_accelerator()),
+        ("libibverbs", check_library()),
+    ];
+    findings.extend(check_devices().into_iter().map(|finding| ("device", finding)));
+    findings.extend([("locked memory", check_locked_memory()), ("cores", check_cores())]);
+    let mut out = io::stdout().lock();
+    for (subject, finding) in &findings {
+        match finding {
+            Fine(state) => writeln!(out, "ok       {subject}: {state}")?,
+            Warning(state, remedy) => {
+                writeln!(out, "warning  {subject}: {state}\n         remedy: {remedy}")?
+            }
+            Fault(state, remedy) => {
+                writeln!(out, "FAULT    {subject}: {state}\n         remedy: {remedy}")?
+            }
+        }
+    }
+    Ok(findings.iter().any(|(_, finding)| matches!(finding, Fault(..))).into())
+}
+
+fn check_qemu() -> Finding {
+    let ask = |arguments: &[&str]| {
+        Command::new(PROGRAM)
+            .args(arguments)
+            .output()
+            .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
+    };
+    match (ask(&["--version"]), ask(&["-device", "help"]), ask(&["-machine", "help"])) {
+        (Ok(version), Ok(devices), Ok(machines)) => {
+            let version = version.lines().next().unwrap_or_default().into();
+            if devices.contains("ivshmem-doorbell") && machines.contains("microvm") {
+                Fine(version)
+            } else {
+                Fault(format!("{version} lacks ivshmem-doorbell or microvm"), HOW_TO_INSTALL.into())
+            }
+        }
+        (Err(error), ..) | (_, Err(error), _) | (.., Err(error)) => {
+            Fault(format!("cannot run {PROGRAM}: {error}"), HOW_TO_INSTALL.into())
+        }
+    }
+}
+
+fn check_accelerator() -> Finding {
+    let Err(cause) = qemu::check_kvm() else { return Fine("KVM".into()) };
+    let remedy = if qemu::cpu_can_virtualise() {
+        "load the kvm module, and join the group that owns /dev/kvm"
+    } else {
+        "enable virtualisation in the firmware, or nested virtualisation in the hypervisor"
+    };
+    Warning(format!("guests run under TCG, since {cause:#}"), remedy.into())
+}
+
+fn check_library() -> Finding {
+    let remedy = "install libibverbs1 and ibverbs-providers".into();
+    match univerbs_host_hca::check_library() {
+        Ok(()) => Fine("it loads".into()),
+        Err(cause) if univerbs_host_hca::kernel_has_devices() => Fault(cause, remedy),
+        Err(cause) => Warning(format!("{cause}; soft0 does without it"), remedy),
+    }
+}
+
+fn check_devices() -> Vec<Finding> {
+    let names = devices::names().unwrap_or_else(|_| vec![univerbs_soft_hca::NAME.into()]);
+    let mut findings = Vec::new();
+    for name in &names {
+        match devices::open(Some(name)).and_then(|mut device| Ok(Description::of(&mut *device)?)) {
+            Err(error) => findings.push(Fault(format!("{error:#}"), "get read and write access to /dev/infiniband/*".into())),
+            Ok(description) => findings.extend((1..).zip(description.ports).map(|(number, port)| {
+                let state = format!("{name} port {number} is {}", port.state);
+                let remedy = "check the cable and the subnet manager, or on RoCE bring the network interface up";
+                if port.state == PortState::ACTIVE { Fine(state) } else { Warning(state, remedy.into()) }
+            })),
+        }
+    }
+    if names.len() == 1 {
+        let remedy = "for a real fabric, install the HCA's driver and ibverbs-providers, or add Soft-RoCE with `rdma link add`";
+        findings.push(Warning(
+            "no host HCA is usable, so guests reach only each other".into(),
+            remedy.into(),
+        ));
+    }
+    findings
+}
+
+fn check_locked_memory() -> Finding {
+    match crate::host::locked_memory_limit() {
+        Some(limit) if limit < ENOUGH_LOCKED_MEMORY => Warning(
+            format!("a host HCA can register {} KiB; soft0 is not affected", limit >> 10),
+            crate::host::HOW_TO_LOCK_MORE.into(),
+        ),
+        Some(limit) => Fine(format!("{} MiB", limit >> 20)),
+        None => Fine("unlimited".into()),
+    }
+}
+
+fn check_cores() -> Finding {
+    match std::thread::available_parallelism().map_or(1, usize::from) {
+        1 => Warning(
+            "one, so every post leaves the guest".into(),
+            "give each guest a core, and the proxy one more".into(),
+        ),
+        cores => Fine(format!(
+            "{cores}, for the proxy and {} at full speed",
+            if cores == 2 { "one guest".into() } else { format!("{} guests", cores - 1) }
+        )),
+    }
+}

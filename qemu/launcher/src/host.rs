@@ -1,0 +1,108 @@
+//! The proxy that a command's guests attach to: a thread of its own, or a service.
+
+use std::io::{self, PipeWriter};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+use univerbs_proxy::client::Connection;
+use univerbs_proxy::device::{Description, Device};
+use univerbs_proxy::{Config, Proxy, Quotas};
+
+use crate::options::Options;
+use crate::{devices, refuse, sandbox};
+
+pub struct Host {
+    pub description: Description,
+    /// Whether registrations count against this process's locked-memory limit.
+    pub locks_memory: bool,
+    provider: Provider,
+}
+
+enum Provider {
+    Own(Box<dyn Device>, Config),
+    Service(PathBuf),
+}
+
+/// Stops the thread when dropped, once it has freed what the guests held.
+pub struct ProxyThread(Option<(PipeWriter, JoinHandle<()>)>);
+
+pub fn connect(path: &Path) -> Result<Connection> {
+    Connection::open(path).with_context(|| {
+        format!(
+            "no proxy answers at {0}: start one with `univerbs proxy --socket {0}`",
+            path.display()
+        )
+    })
+}
+
+impl Host {
+    pub fn find(options: &Options) -> Result<Self> {
+        let Some(path) = &options.proxy else {
+            let mut device = devices::open(options.device.as_deref())?;
+            let mut description = Description::of(&mut *device)?;
+            description.device = Quotas::NONE.lower(description.device);
+            let config = Config {
+                quotas: Quotas::NONE,
+                spin: options.spin.map(|spin| Duration::from_micros(spin.into())),
+            };
+            return Ok(Self {
+                description,
+                locks_memory: device.locks_memory(),
+                provider: Provider::Own(device, config),
+            });
+        };
+        let description =
+            connect(path)?.describe().context("cannot ask the proxy for its device")?;
+        let served = description.device.name();
+        if let Some(wanted) = options.device.as_deref().filter(|&wanted| wanted != served) {
+            refuse!("-d is {wanted:?}, and the proxy at {} serves {served}", path.display());
+        }
+        Ok(Self { description, locks_memory: false, provider: Provider::Service(path.clone()) })
+    }
+
+    /// One connection for each of `guests`.
+    pub fn start(self, guests: usize) -> Result<(Vec<Connection>, ProxyThread)> {
+        let mut proxy = match self.provider {
+            Provider::Own(device, config) => Proxy::new(device, config)?,
+            Provider::Service(path) => {
+                return Ok((
+                    (0..guests).map(|_| connect(&path)).collect::<Result<_>>()?,
+                    ProxyThread(None),
+                ));
+            }
+        };
+        let connections = (0..guests).map(|_| proxy.connect()).collect::<io::Result<_>>()?;
+        let (stop, stopper) = io::pipe()?;
+        let thread = thread::Builder::new().name("proxy".into()).spawn(move || {
+            if let Err(error) =
+                sandbox::confine_this_thread(&[]).and_then(|()| Ok(proxy.run(stop.as_fd())?))
+            {
+                eprintln!("error: the proxy failed: {error:#}");
+            }
+        })?;
+        Ok((connections, ProxyThread(Some((stopper, thread)))))
+    }
+}
+
+impl Drop for ProxyThread {
+    fn drop(&mut self) {
+        if let Some((stopper, thread)) = self.0.take() {
+            drop(stopper);
+            let _ = thread.join();
+        }
+    }
+}
+
+pub const HOW_TO_LOCK_MORE: &str = "raise `ulimit -l`, or memlock in /etc/security/limits.conf";
+
+/// How much memory a host HCA can pin for this process, if that is limited.
+pub fn locked_memory_limit() -> Option<u64> {
+    let exempt =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    getrlimit(Resource::Memlock).current.filter(|_| !exempt)
+}

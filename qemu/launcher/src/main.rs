@@ -1,0 +1,95 @@
+//! The `univerbs` command. `boot` runs guests, `host` gives them a proxy, and each subcommand has a
+//! module of its own.
+
+mod bench;
+mod boot;
+mod devices;
+mod doctor;
+mod host;
+mod manual;
+mod options;
+mod plot;
+mod run;
+mod sandbox;
+mod service;
+mod signals;
+mod sockets;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use perftest::Kind;
+
+/// A mistake on the command line, which gives status 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+/// Returns a [`Usage`] error.
+macro_rules! refuse {
+    ($($reason:tt)*) => { return Err($crate::Usage(format!($($reason)*)).into()) };
+}
+pub(crate) use refuse;
+
+/// RDMA verbs for unikernels: boots guests under QEMU and serves their verbs
+#[derive(Parser)]
+#[command(name = "univerbs", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  univerbs lat write -a          latency of every size, with both ends in one guest
+  univerbs bw send --guests 2    bandwidth between two guests
+  univerbs doctor                check this machine
+
+Exit status: 0 done, 1 the run failed, 2 bad usage, 130 interrupted.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure latency, as ib_send_lat, ib_write_lat, ib_read_lat and ib_atomic_lat do
+    #[command(after_help = bench::LATENCY_EXAMPLES, mut_args = bench::hide_for(Kind::Latency))]
+    Lat(Box<bench::Flags>),
+    /// Measure bandwidth, as ib_send_bw, ib_write_bw, ib_read_bw and ib_atomic_bw do
+    #[command(after_help = bench::BANDWIDTH_EXAMPLES, mut_args = bench::hide_for(Kind::Bandwidth))]
+    Bw(Box<bench::Flags>),
+    /// Boot an image built on hermit-app
+    Run(run::Flags),
+    /// List the RDMA devices, with their ports and GIDs
+    Devices(devices::Flags),
+    /// Check that this machine can run guests, and say how to mend what is wrong
+    Doctor,
+    /// Serve one device to many guests, or ask such a service what it is doing
+    Proxy(service::Flags),
+    /// Draw saved results as an SVG chart
+    Plot(plot::Flags),
+    /// Write the man pages and shell completions to a directory
+    #[command(hide = true)]
+    Manual(manual::Flags),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Lat(flags) => bench::main(Kind::Latency, &flags),
+        Command::Bw(flags) => bench::main(Kind::Bandwidth, &flags),
+        Command::Run(flags) => run::main(flags),
+        Command::Devices(flags) => devices::main(&flags).map(|()| 0),
+        Command::Doctor => doctor::main(),
+        Command::Proxy(flags) => service::main(&flags).map(|()| 0),
+        Command::Plot(flags) => plot::main(&flags).map(|()| 0),
+        Command::Manual(flags) => manual::main(&flags).map(|()| 0),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        // A reader such as `head` has seen enough.
+        let cut_off = error
+            .downcast_ref::<io::Error>()
+            .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
+        if !cut_off || error.chain().count() > 1 {
+            eprintln!("error: {error:#}");
+        }
+        if error.is::<Usage>() { 2 } else { 1 }
+    }))
+}

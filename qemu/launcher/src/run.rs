@@ -1,0 +1,52 @@
+//! `univerbs run`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+
+use crate::boot::{self, Audience, Image, Plan};
+use crate::host::Host;
+use crate::options::Options;
+use crate::sockets;
+
+#[derive(Args)]
+pub struct Flags {
+    /// An ELF file built on hermit-app
+    image: PathBuf,
+
+    /// What the guest's `args()` gives
+    #[arg(last = true)]
+    arguments: Vec<String>,
+
+    /// Grant the guest a listening TCP socket. These are its first streams, from 0
+    #[arg(long, value_name = "ADDRESS:PORT")]
+    listen: Vec<String>,
+
+    /// Grant the guest a TCP connection. These streams follow the listening ones
+    #[arg(long, value_name = "HOST:PORT")]
+    connect: Vec<String>,
+
+    #[command(flatten)]
+    options: Options,
+}
+
+struct Terminal;
+
+impl Audience for Terminal {
+    fn stdout(&mut self, _guest: usize, bytes: &[u8]) -> Result<()> {
+        let mut out = io::stdout().lock();
+        Ok(out.write_all(bytes).and_then(|()| out.flush())?)
+    }
+}
+
+pub fn main(flags: Flags) -> Result<u8> {
+    let (image, host) = (Image::open(&flags.image)?, Host::find(&flags.options)?);
+    let listeners = flags.listen.iter().map(|address| sockets::listen(address, address));
+    let streams =
+        listeners.chain(flags.connect.iter().map(|address| sockets::connect(address, address)));
+    let name = flags.image.file_name().unwrap_or_default().to_string_lossy().into();
+    let plan = Plan { name, arguments: flags.arguments, streams: streams.collect::<Result<_>>()? };
+    boot::run(&flags.options, host, &image, vec![plan], &mut Terminal)
+}
