@@ -17,6 +17,7 @@ use crate::memory::{self, PAGE_BYTES};
 static ALLOCATOR: Allocator = Allocator(Mutex::new(Heap {
     pages: linked_list_allocator::Heap::empty(),
     free_blocks: [None; PAGE_BYTES.ilog2() as usize],
+    allocations: 0,
 }));
 static LAST_FAILED: AtomicBool = AtomicBool::new(false);
 
@@ -26,6 +27,7 @@ struct Heap {
     pages: linked_list_allocator::Heap,
     /// Indexed by the logarithm of the block's size.
     free_blocks: [Option<NonNull<FreeBlock>>; PAGE_BYTES.ilog2() as usize],
+    allocations: u64,
 }
 
 // SAFETY: the heap owns the free blocks that it points to.
@@ -54,6 +56,7 @@ impl Size {
 
 impl Heap {
     fn allocate(&mut self, size: Size) -> Option<NonNull<u8>> {
+        self.allocations += 1;
         match size {
             Size::Pages(layout) => self.pages.allocate_first_fit(layout).ok(),
             Size::Block { class } => {
@@ -115,6 +118,11 @@ pub(crate) unsafe fn init() {
     let heap = memory::heap();
     // SAFETY: nothing else uses this part of RAM.
     unsafe { ALLOCATOR.0.lock().pages.init(heap.start as *mut u8, heap.len()) };
+}
+
+/// How many allocations the guest has made.
+pub fn allocations() -> u64 {
+    ALLOCATOR.0.lock().allocations
 }
 
 /// Lets the panic that follows a failed allocation name its remedy.

@@ -12,6 +12,7 @@ use hermit_app_abi::{IMAGE, Layout};
 use spin::Mutex;
 
 use crate::boot_info::boot_info;
+pub use crate::heap::allocations;
 use crate::machine::machine;
 
 /// The virtual address of the RAM file's first byte.

@@ -1,0 +1,75 @@
+//! One suite of verbs tests, for every device and every kind of guest. A failure is a panic.
+//!
+//! Each test expects what the InfiniBand specification says. `quirks` lists where rxe does otherwise.
+#![no_std]
+
+extern crate alloc;
+
+/// Declares a module's tests, each of which gets a new [`rig::Rig`].
+macro_rules! tests {
+    ($($(#[$meta:meta])* fn $name:ident($rig:ident) $body:block)*) => {
+        $($(#[$meta])* fn $name($rig: &crate::rig::Rig) -> kernel_verbs::Result<()> {
+            $body
+            Ok(())
+        })*
+        pub(crate) const TESTS: &[crate::Test] = &[$((stringify!($name), $name)),*];
+    };
+}
+
+mod completions;
+mod datagrams;
+pub mod differential;
+mod errors;
+mod lifetimes;
+mod posting;
+mod quirks;
+mod rig;
+mod shared_queues;
+mod states;
+mod transfers;
+mod windows;
+
+use core::fmt::Arguments;
+
+type Test = (&'static str, fn(&rig::Rig) -> kernel_verbs::Result<()>);
+
+const MODULES: &[&[Test]] = &[
+    transfers::TESTS,
+    datagrams::TESTS,
+    errors::TESTS,
+    states::TESTS,
+    posting::TESTS,
+    completions::TESTS,
+    shared_queues::TESTS,
+    windows::TESTS,
+    lifetimes::TESTS,
+];
+
+/// What the suite needs from the kernel that it runs on.
+#[derive(Clone, Copy)]
+pub struct Runtime {
+    /// Prints a line.
+    pub print: fn(Arguments<'_>),
+    /// How many allocations there have been.
+    pub allocations: fn() -> u64,
+    /// Memory of this length whose pages are not physically contiguous.
+    pub scattered: fn(usize) -> &'static mut [u8],
+}
+
+/// Runs the tests whose names contain `filter`, or with `--list` names them all.
+pub fn run(runtime: Runtime, filter: &str) {
+    let tests = MODULES.iter().copied().flatten();
+    if filter == "--list" {
+        return tests.for_each(|(name, _)| (runtime.print)(format_args!("{name}")));
+    }
+    let mut count = 0;
+    for (name, test) in tests.filter(|(name, _)| name.contains(filter)) {
+        (runtime.print)(format_args!("{name}"));
+        rig::Rig::new(runtime)
+            .and_then(|rig| test(&rig))
+            .unwrap_or_else(|error| panic!("{name}: {error}"));
+        count += 1;
+    }
+    assert!(count > 0, "no test matches {filter:?}");
+    (runtime.print)(format_args!("{count} tests passed"));
+}
