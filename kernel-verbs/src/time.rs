@@ -55,9 +55,13 @@ impl Add<Duration> for Instant {
 
     /// Saturates.
     fn add(self, duration: Duration) -> Self {
-        let ticks = duration.as_nanos().saturating_mul(ticks_per_second().into());
-        Self(self.0.saturating_add((ticks / NANOSECONDS_PER_SECOND).try_into().unwrap_or(u64::MAX)))
+        Self(self.0.saturating_add(ticks_in(duration)))
     }
+}
+
+pub(crate) fn ticks_in(duration: Duration) -> u64 {
+    let ticks = duration.as_nanos().saturating_mul(ticks_per_second().into());
+    (ticks / NANOSECONDS_PER_SECOND).try_into().unwrap_or(u64::MAX)
 }
 
 impl Sub for Instant {

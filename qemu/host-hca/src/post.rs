@@ -67,7 +67,8 @@ impl HostHca {
                 wr.mw = live(&self.mws, bind.window.0);
                 wr.mr = self.mrs.get(bind.region.0).expect("the region exists").0;
                 (wr.mw_rkey, wr.mw_address, wr.mw_length) = (bind.rkey, bind.address, bind.length);
-                wr.mw_access = bind.access.bits();
+                // The access travelled in place of an immediate, and rxe refuses a bind that has one.
+                (wr.mw_access, wr.imm_data) = (bind.access.bits(), 0);
             }
         }
         wr

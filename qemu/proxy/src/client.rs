@@ -33,6 +33,18 @@ pub struct GuestSpec<'a> {
     pub streams: &'a [OwnedFd],
 }
 
+impl<'a> GuestSpec<'a> {
+    /// A guest that is granted no socket.
+    pub fn new(
+        name: &'a str,
+        ram: BorrowedFd<'a>,
+        segments: Vec<Segment>,
+        data_path: DataPath,
+    ) -> Self {
+        Self { name, ram, segments, data_path, streams: &[] }
+    }
+}
+
 /// A connection to a proxy. It serves one request.
 pub struct Connection(pub(crate) OwnedFd);
 

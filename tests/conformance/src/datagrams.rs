@@ -56,7 +56,8 @@ tests! {
         let (a, b, ah) = (rig.datagram_qp(&rig.a)?, rig.datagram_qp(&rig.b)?, rig.pd.create_ah(&global(rig))?);
         b.post_receive(0, rig.pd.buffer(GRH_BYTES + 1)?)?;
         // The top bit asks for the sender's own Q_Key.
-        for (mark, qpn, qkey) in [(1, b.number(), QKEY + 1), (2, 0xab_cdef, QKEY), (3, b.number(), 1 << 31)] {
+        let own = rig.unless(Quirk::NoControlledQkey, 1 << 31, QKEY);
+        for (mark, qpn, qkey) in [(1, b.number(), QKEY + 1), (2, 0xab_cdef, QKEY), (3, b.number(), own)] {
             a.post(Request::send(Inline(&[mark])).to(&ah, qpn, qkey))?;
             succeeds(&rig.a, 0, WcOpcode::SEND);
         }

@@ -106,7 +106,7 @@ impl Game<'_> {
         }
         for (cq, count) in [(&self.rig.a, sends), (&self.rig.b, receives)] {
             for _ in 0..count {
-                self.report(&*cq.wait(PATIENCE)?, failure == Some(Flaw::ShortReceive));
+                self.report(&*cq.wait(PATIENCE)?, failure);
             }
         }
         // What a failed receive holds is undefined.
@@ -124,7 +124,7 @@ impl Game<'_> {
         if failure.is_some() {
             self.rig.expect_state(a, QpState::ERROR);
             a.post(Request::send(()).id(99).signalled(false))?;
-            self.report(&*self.rig.a.wait(PATIENCE)?, false);
+            self.report(&*self.rig.a.wait(PATIENCE)?, None);
         }
         Ok(failure.is_none())
     }
@@ -199,13 +199,15 @@ impl Game<'_> {
         Ok((flaw, received))
     }
 
-    fn report(&self, wc: &WorkCompletion, short_receive: bool) {
+    fn report(&self, wc: &WorkCompletion, flaw: Option<Flaw>) {
+        let short =
+            flaw == Some(Flaw::ShortReceive) && self.rig.has(Quirk::ShortReceiveIsAnOperationError);
         let status = match wc.status {
-            status if !short_receive || !self.rig.has(Quirk::ShortReceiveIsAnOperationError) => {
-                status
+            WcStatus::REMOTE_OPERATION_ERROR if short => WcStatus::REMOTE_INVALID_REQUEST,
+            WcStatus::LOCAL_QP_OPERATION_ERROR if short => WcStatus::LOCAL_LENGTH_ERROR,
+            status if flaw == Some(Flaw::LocalDomain) && status == self.rig.bad_local_key() => {
+                WcStatus::LOCAL_PROTECTION_ERROR
             }
-            WcStatus::REMOTE_OPERATION_ERROR => WcStatus::REMOTE_INVALID_REQUEST,
-            WcStatus::LOCAL_QP_OPERATION_ERROR => WcStatus::LOCAL_LENGTH_ERROR,
             status => status,
         };
         let details = match wc.opcode {

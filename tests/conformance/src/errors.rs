@@ -109,7 +109,9 @@ tests! {
     fn local_memory_of_another_domain(rig) {
         for (verb, access) in OneSided::ALL {
             let ((a, _b), region) = (rig.pair::<RC>()?, rig.pd.region(8, access)?);
-            verb.fails(rig, &a, rig.context.alloc_pd()?.buffer(8)?, region.remote(0), WcStatus::LOCAL_PROTECTION_ERROR)?;
+            // A fetch meets its buffer only when the answer comes, in another part of rxe.
+            let status = if access == Access::REMOTE_WRITE { rig.bad_local_key() } else { WcStatus::LOCAL_PROTECTION_ERROR };
+            verb.fails(rig, &a, rig.context.alloc_pd()?.buffer(8)?, region.remote(0), status)?;
         }
     }
 
@@ -133,8 +135,7 @@ tests! {
         b.post_receive(1, rig.context.alloc_pd()?.buffer(4)?)?;
         a.post(Request::send(Inline(b"four")))?;
         completes(&rig.a, 0, WcStatus::REMOTE_OPERATION_ERROR);
-        let status = rig.unless(Quirk::BadReceiveKeyIsAnOperationError, WcStatus::LOCAL_PROTECTION_ERROR, WcStatus::LOCAL_QP_OPERATION_ERROR);
-        assert_eq!(completes(&rig.b, 1, status).take_buffer().unwrap()[..], [0; 4]);
+        assert_eq!(completes(&rig.b, 1, rig.bad_local_key()).take_buffer().unwrap()[..], [0; 4]);
     }
 
     fn a_peer_that_is_gone_failed_or_not_ready(rig) {
@@ -154,14 +155,11 @@ tests! {
     fn a_stranger_is_not_heard(rig) {
         let ((_a, b), region) = (rig.pair::<RC>()?, rig.pd.region(8, Access::REMOTE)?);
         let mut connection = rig.connection(b.number());
-        let heard = rig.has(Quirk::AnyQpOfThePeerIsHeard);
-        if !heard {
-            impatient(&mut connection);
-        }
+        impatient(&mut connection);
         let stranger = rig.new_qp::<RC>(&config(&rig.a))?.connect(&connection)?;
         stranger.post(Request::write(Inline(&[1]), region.remote(0)))?;
-        completes(&rig.a, 0, if heard { WcStatus::SUCCESS } else { WcStatus::RETRY_EXCEEDED });
-        assert_eq!(region.load_u8(0), heard.into());
+        completes(&rig.a, 0, WcStatus::RETRY_EXCEEDED);
+        rig.expect_landing(&region, &[rig.has(Quirk::AnyQpOfThePeerIsHeard).into()]);
     }
 
     fn a_peer_that_is_late_is_reached_by_a_retry(rig) {
@@ -216,7 +214,7 @@ tests! {
     fn a_failed_uc_send_stops_only_the_send_queue(rig) {
         let (a, b) = rig.pair::<UC>()?;
         a.post(Request::send(rig.context.alloc_pd()?.buffer(1)?))?;
-        completes(&rig.a, 0, WcStatus::LOCAL_PROTECTION_ERROR);
+        completes(&rig.a, 0, rig.bad_local_key());
         rig.expect_state(&a, rig.unless(Quirk::NoSendQueueErrorState, QpState::SQE, QpState::ERROR));
         if !rig.has(Quirk::NoSendQueueErrorState) {
             a.post_receive(1, ())?;

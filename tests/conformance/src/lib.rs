@@ -21,6 +21,7 @@ mod datagrams;
 pub mod differential;
 mod errors;
 mod lifetimes;
+pub mod misuse;
 mod posting;
 mod quirks;
 mod rig;

@@ -171,17 +171,17 @@ tests! {
 
     fn a_wrong_local_key_range_or_access(rig) {
         type Spoil = fn(Sge) -> Sge;
-        let faults: [(Opcode, Spoil); 4] = [
-            (Opcode::WRITE, |sge| Sge { lkey: sge.lkey ^ 1, ..sge }),
-            (Opcode::WRITE, |sge| Sge { lkey: 0, ..sge }),
-            (Opcode::WRITE, |sge| Sge { address: sge.address + 4090, ..sge }),
-            (Opcode::READ, |sge| sge),
+        let faults: [(Opcode, Spoil, WcStatus); 4] = [
+            (Opcode::WRITE, |sge| Sge { lkey: sge.lkey ^ 1, ..sge }, rig.bad_local_key()),
+            (Opcode::WRITE, |sge| Sge { lkey: 0, ..sge }, rig.bad_local_key()),
+            (Opcode::WRITE, |sge| Sge { address: sge.address + 4090, ..sge }, WcStatus::LOCAL_PROTECTION_ERROR),
+            (Opcode::READ, |sge| sge, WcStatus::LOCAL_PROTECTION_ERROR),
         ];
-        for (opcode, spoil) in faults {
+        for (opcode, spoil, status) in faults {
             let (raw, region) = (Raw::new(rig, QpType::RC, Access::empty(), None)?.connect(rig)?, rig.pd.region(8, Access::REMOTE)?);
             region.write(0, &[5; 8]);
             raw.post(&[request(1, opcode, Data::Registered(&[spoil(raw.mr.sge(0, 8))]), Target::Memory(region.remote(0)))])?;
-            assert_eq!((raw.next(rig), raw.byte(0), region.load_u8(0)), ((1, WcStatus::LOCAL_PROTECTION_ERROR), 0, 5));
+            assert_eq!((raw.next(rig), raw.byte(0), region.load_u8(0)), ((1, status), 0, 5));
         }
         refused(Raw::new(rig, QpType::RC, Access::REMOTE_WRITE, None), Errno::EINVAL);
         refused(rig.pd.region(0, Access::empty()), Errno::EINVAL);

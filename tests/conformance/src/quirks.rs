@@ -1,5 +1,7 @@
 //! Where rxe departs from the InfiniBand specification, and why. soft0 follows the specification.
 
+use kernel_verbs::WcStatus;
+
 use crate::rig::Rig;
 
 #[derive(Clone, Copy)]
@@ -7,8 +9,17 @@ pub enum Quirk {
     /// A message longer than its receive ends as an operation error at both sides, not as a length
     /// error and an invalid request: rxe's copy routine reports both faults alike.
     ShortReceiveIsAnOperationError,
-    /// A receive with a bad key ends as a QP operation error, not a protection error, for the same reason.
-    BadReceiveKeyIsAnOperationError,
+    /// A bad local key ends as a QP operation error, not a protection error, for the same reason.
+    BadLocalKeyIsAnOperationError,
+    /// Posting a receive, or leaving the drained state, does not wake rxe. A receive on a failed QP
+    /// is flushed at its next move to the error state, and held sends start with the next post.
+    WorksOnlyWhenWoken,
+    /// The top bit of a Q_Key has no meaning, so a datagram that asks for its QP's own is dropped.
+    NoControlledQkey,
+    /// `max_dest_rd_atomic` is not held against the device's limit.
+    AnyResponderDepth,
+    /// Linux replaces a RoCE path's hop limit with that of the IP route.
+    HopLimitOfTheRoute,
     /// A failed send on UC or UD stops the whole QP. rxe has no send-queue-error state.
     NoSendQueueErrorState,
     /// A UD send over the MTU is dropped and completes successfully, not with a length error.
@@ -17,13 +28,20 @@ pub enum Quirk {
     FewQpEvents,
     /// A multicast leaves through the network interface, and does not come back to the sender's port.
     NoMulticastLoopback,
-    /// A responder checks its peer's address, but not its QP number.
+    /// A responder checks its peer's address but not its QP number, so a stranger's WRITE lands.
+    /// The acknowledgement goes to the true peer.
     AnyQpOfThePeerIsHeard,
 }
 
 impl Rig {
     pub fn has(&self, _: Quirk) -> bool {
         self.context.device().name().starts_with("rxe")
+    }
+
+    /// The status of a request whose local key is bad.
+    pub fn bad_local_key(&self) -> WcStatus {
+        let quirk = Quirk::BadLocalKeyIsAnOperationError;
+        self.unless(quirk, WcStatus::LOCAL_PROTECTION_ERROR, WcStatus::LOCAL_QP_OPERATION_ERROR)
     }
 
     /// `specified`, or what rxe gives in its place.

@@ -49,7 +49,8 @@ tests! {
             let (initiator, target) = (device.max_qp_init_rd_atom + excess, device.max_qp_rd_atom + excess);
             for depths in [(initiator as u8, 1), (1, target as u8)] {
                 let adjust = |connection: &mut Connection| (connection.max_rd_atomic, connection.max_dest_rd_atomic) = depths;
-                assert_eq!(rig.pair_of::<RC>([config(&rig.a), config(&rig.b)], adjust).is_ok(), excess == 0, "{depths:?}");
+                let allowed = excess == 0 || depths.0 == 1 && rig.has(Quirk::AnyResponderDepth);
+                assert_eq!(rig.pair_of::<RC>([config(&rig.a), config(&rig.b)], adjust).is_ok(), allowed, "{depths:?}");
             }
         }
     }
@@ -71,7 +72,7 @@ tests! {
         assert_eq!((found.state, found.access, found.port, found.dest_qpn), (QpState::RTS, Access::REMOTE_READ, 1, 0x1234));
         assert_eq!((found.path_mtu, found.rq_psn, found.sq_psn), (Mtu::B512, 11, 22));
         assert_eq!([found.timeout, found.retry_count, found.rnr_retry, found.min_rnr_timer], [15, 3, 4, 5]);
-        assert_eq!([found.max_rd_atomic, found.max_dest_rd_atomic, found.address.hop_limit], [2, 8, 9]);
+        assert_eq!([found.max_rd_atomic, found.max_dest_rd_atomic, found.address.hop_limit], [2, 8, rig.unless(Quirk::HopLimitOfTheRoute, 9, 64)]);
         assert_eq!((found.address.dgid, rig.datagram_qp(&rig.a)?.query()?.qkey), (rig.port.gid, QKEY));
     }
 
@@ -114,6 +115,9 @@ tests! {
             a.post_receive(id, rig.pd.buffer(1)?)?;
             a.post(Request::send(rig.pd.buffer(1)?).id(id).signalled(false))?;
         }
+        if rig.has(Quirk::WorksOnlyWhenWoken) {
+            a.flush()?;
+        }
         for cq in [&sends, &rig.a] {
             (0..6).for_each(|id| assert_eq!(completes(cq, id, WcStatus::FLUSHED).take_buffers().len(), 1));
         }
@@ -143,6 +147,9 @@ tests! {
         a.post(Request::write((), Remote::default()))?;
         stays_empty(&rig.a);
         a.modify(&moved_to(QpState::RTS), QpAttrMask::STATE)?;
+        if rig.has(Quirk::WorksOnlyWhenWoken) {
+            a.post(Request::write((), Remote::default()).signalled(false))?;
+        }
         succeeds(&rig.a, 0, WcOpcode::WRITE);
     }
 

@@ -6,35 +6,46 @@
 
 mod process;
 mod products;
+mod raw_guest;
+mod service;
+mod spy;
 mod user;
 
 use std::process::Command;
 
 pub use process::{Finished, Running, eventually, run, spawn};
 pub use products::{binary, build_everything, image, workspace};
+pub use raw_guest::{Failure, RawContext, RawGuest, RawQp, sealed_ram};
+pub use service::Service;
+pub use spy::{Record, Spy};
 pub use user::OrdinaryUser;
 
 /// The values of `--guest`.
 pub const GUEST_KINDS: [&str; 2] = ["process", "qemu"];
 
-/// `univerbs ARGUMENTS`, for [`run`] or [`spawn`].
-pub fn command(arguments: &[&str]) -> Command {
+/// `univerbs LINE`, for [`run`] or [`spawn`]. The line is split at spaces, and a word `@NAME`
+/// stands for the path of that [`image`].
+pub fn command(line: &str) -> Command {
     let mut command = Command::new(binary());
-    command.args(arguments);
+    let expand = |word: &str| word.strip_prefix('@').map_or(word.into(), image);
+    command.args(line.split_whitespace().map(expand));
     command
 }
 
-/// `univerbs run IMAGE OPTIONS -- GUEST_ARGUMENTS`, for [`run`] or [`spawn`].
-pub fn image_command(name: &str, options: &[&str], guest_arguments: &[&str]) -> Command {
-    command(&[&["run", &image(name)], options, &["--"], guest_arguments].concat())
+/// Runs a formatted [`command`] line to its end.
+#[macro_export]
+macro_rules! univerbs {
+    ($($line:tt)*) => { $crate::run(&mut $crate::command(&format!($($line)*))) };
 }
 
-/// Runs `univerbs ARGUMENTS` to its end.
-pub fn univerbs(arguments: &[&str]) -> Finished {
-    run(&mut command(arguments))
+/// Starts a formatted [`command`] line.
+#[macro_export]
+macro_rules! start {
+    ($($line:tt)*) => { $crate::spawn(&mut $crate::command(&format!($($line)*))) };
 }
 
-/// Runs the image that is the binary `name` of an image package to its end.
-pub fn run_image(name: &str, options: &[&str], guest_arguments: &[&str]) -> Finished {
-    run(&mut image_command(name, options, guest_arguments))
+/// A TCP port of the loopback interface that nothing listens on.
+pub fn free_port() -> u16 {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").expect("loopback is up");
+    listener.local_addr().expect("it is bound").port()
 }

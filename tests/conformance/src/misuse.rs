@@ -1,0 +1,71 @@
+//! Programs that are right until the feature `mistakes` adds a statement to each. A test compiles
+//! them with it, and expects exactly the errors that the comments name.
+
+#![allow(missing_docs, unused)]
+
+use kernel_verbs::*;
+
+pub fn touch_a_posted_buffer(qp: &QueuePair<RC>, sent: Buffer, mut receiving: Buffer) {
+    qp.post(Request::send(sent));
+    #[cfg(feature = "mistakes")]
+    let byte = sent[0]; // E0382
+    qp.post_receive(0, receiving);
+    #[cfg(feature = "mistakes")]
+    receiving.fill(0); // E0382
+}
+
+pub fn post_a_borrowed_buffer(qp: &QueuePair<RC>, mut buffer: Buffer) {
+    #[cfg(feature = "mistakes")]
+    qp.post_receive(0, &mut buffer); // E0277
+}
+
+pub fn change_a_shared_buffer(qp: &QueuePair<RC>, mut shared: SharedBuffer) {
+    qp.post(Request::send(&shared));
+    #[cfg(feature = "mistakes")]
+    shared.fill(0); // E0596
+}
+
+pub fn receive_into_a_shared_buffer(qp: &QueuePair<RC>, shared: SharedBuffer) {
+    #[cfg(feature = "mistakes")]
+    qp.post_receive(0, &shared); // E0277
+}
+
+pub fn borrow_remotely_writable_memory(region: &Region) {
+    region.load_u8(0);
+    #[cfg(feature = "mistakes")]
+    let bytes: &[u8] = region; // E0308
+    #[cfg(feature = "mistakes")]
+    let bytes = &region.slice(..)[..]; // E0608
+}
+
+pub fn read_on_an_unreliable_qp(ud: &QueuePair<UD>, uc: &QueuePair<UC>, region: &Region) {
+    let read = || Request::read(region.slice(..), region.remote(0));
+    #[cfg(feature = "mistakes")]
+    ud.post(read()); // E0277
+    #[cfg(feature = "mistakes")]
+    uc.post(read()); // E0277
+}
+
+pub fn send_a_datagram_to_nobody(qp: &QueuePair<UD>, ah: &AddressHandle) {
+    qp.post(Request::send(()).to(ah, 1, 1));
+    #[cfg(feature = "mistakes")]
+    qp.post(Request::send(())); // E0277
+}
+
+pub fn send_before_connecting(qp: &QueuePair<RC, state::Init>) {
+    qp.post_receive(0, ());
+    #[cfg(feature = "mistakes")]
+    qp.post(Request::send(())); // E0599
+}
+
+pub fn destroy_a_qp_under_its_batch(qp: QueuePair<RC>) {
+    let batch = qp.batch();
+    #[cfg(feature = "mistakes")]
+    qp.destroy(); // E0505
+}
+
+pub fn hand_a_queue_to_another_thread(cq: CompletionQueue) {
+    fn spawn(_: impl Send) {}
+    #[cfg(feature = "mistakes")]
+    spawn(cq); // E0277
+}

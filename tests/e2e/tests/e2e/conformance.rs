@@ -1,0 +1,76 @@
+//! The conformance suite in its four settings, and what must not compile.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use harness::*;
+use serde_json::Value;
+
+use crate::on_both_devices;
+
+pub fn assert_all_passed(finished: Finished) {
+    let listed = univerbs!("run @conformance-guest -d soft0 --guest process -- --list").success();
+    let summary = format!("{} tests passed\n", listed.stdout.lines().count());
+    assert!(finished.status.success() && finished.stdout.ends_with(&summary), "{finished}");
+}
+
+on_both_devices! {
+    fn in_a_process(device) {
+        assert_all_passed(univerbs!("run @conformance-guest -d {device} --guest process"));
+    }
+
+    fn in_a_vm(device) {
+        assert_all_passed(univerbs!("run @conformance-guest -d {device}"));
+    }
+}
+
+#[test]
+fn on_the_hypercall_path() {
+    assert_all_passed(univerbs!(
+        "run @conformance-guest -d soft0 --guest process --data-path hypercall"
+    ));
+}
+
+#[test]
+#[ignore = "needs rxe"]
+fn soft0_and_rxe_agree_on_random_verb_sequences() {
+    let [soft, rxe] = ["soft0", "rxe0"].map(|device| {
+        univerbs!("run @conformance-guest -d {device} --guest process -- differential 0 100")
+            .success()
+            .stdout
+    });
+    for (number, (soft, rxe)) in soft.lines().zip(rxe.lines()).enumerate() {
+        assert_eq!(soft, rxe, "line {number}");
+    }
+    assert_eq!(soft.len(), rxe.len());
+    for status in [
+        "SUCCESS",
+        "REMOTE_ACCESS_ERROR",
+        "LOCAL_PROTECTION_ERROR",
+        "LOCAL_LENGTH_ERROR",
+        "FLUSHED",
+    ] {
+        assert!(soft.contains(status), "no game met {status}");
+    }
+}
+
+#[test]
+fn misuse_does_not_compile() {
+    let source =
+        std::fs::read_to_string(workspace().join("tests/conformance/src/misuse.rs")).unwrap();
+    let marked = (1..)
+        .zip(source.lines())
+        .filter_map(|(line, text)| Some((line, format!("E{}", text.split_once("// E")?.1))));
+    let mut check = Command::new(env!("CARGO"));
+    check
+        .current_dir(workspace())
+        .args("check --locked -p conformance --features mistakes --message-format json".split(' '));
+    let error = |line: &str| {
+        let message = &serde_json::from_str::<Value>(line).ok()?["message"];
+        let place = message["spans"].as_array()?.iter().find(|span| span["is_primary"] == true)?;
+        Some((place["line_start"].as_u64()?, message["code"]["code"].as_str()?.to_owned()))
+    };
+    let found: BTreeSet<_> =
+        run(&mut check).fails(101, "could not compile").stdout.lines().filter_map(error).collect();
+    assert_eq!(found, marked.collect());
+}

@@ -1,0 +1,291 @@
+//! Seeded sessions of nearly right hypercalls and slots, against a proxy with overflow checks.
+//! `UNIVERBS_FUZZ_SESSIONS` makes the run longer.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use fastrand::Rng;
+use harness::*;
+use kernel_verbs_abi::Handle;
+use kernel_verbs_abi::command::*;
+use kernel_verbs_abi::shared::Lines;
+use kernel_verbs_abi::submission::{Head, RECEIVE, SHARED_RECEIVE};
+use kernel_verbs_abi::verbs::*;
+use zerocopy::FromBytes;
+
+const STEPS: usize = 300;
+const AWKWARD: [u32; 12] =
+    [0, 1, 2, 7, 31, 255, 4095, 4096, 1 << 20, 1 << 31, u32::MAX - 1, u32::MAX];
+const TRANSPORTS: [QpType; 3] = [QpType::RC, QpType::UC, QpType::UD];
+
+#[derive(Debug, Default)]
+struct Tally {
+    answered: u64,
+    refused: u64,
+    slots: u64,
+    successes: u64,
+    detached: u64,
+}
+
+struct Session<'a> {
+    dice: Rng,
+    context: RawContext,
+    guest: RawGuest,
+    /// All that was ever created, by kind. Some have been destroyed since.
+    objects: Vec<(ObjectKind, Handle)>,
+    qps: Vec<(RawQp, QpType)>,
+    keys: Vec<u32>,
+    tally: &'a mut Tally,
+}
+
+impl Session<'_> {
+    fn pick(&mut self, kind: ObjectKind) -> Handle {
+        let of_kind: Vec<_> = self.objects.iter().filter(|object| object.0 == kind).collect();
+        self.dice.choice(of_kind).map_or(Handle::NONE, |object| object.1)
+    }
+
+    fn awkward(&mut self) -> u32 {
+        match self.dice.u8(..4) {
+            0 => self.dice.u32(..),
+            1 => self.dice.choice(&self.objects).map_or(0, |object| object.1.bits),
+            _ => self.dice.choice(AWKWARD).unwrap(),
+        }
+    }
+
+    /// Sends `command`, one time in three with damage. A reply begins with the handle of `creates`.
+    fn call<C: Command>(
+        &mut self,
+        command: C,
+        runs: &[PageRun],
+        creates: Option<ObjectKind>,
+    ) -> Result<(), Failure> {
+        let (mut body, mut verb) = (RawGuest::body(&command, runs), C::VERB);
+        match self.dice.u8(..18) {
+            0 => body.truncate(self.dice.usize(..=body.len())),
+            1 => verb = Verb(self.dice.u32(..48)),
+            2 => body.iter_mut().for_each(|byte| *byte = self.dice.u8(..)),
+            3..6 if !body.is_empty() => {
+                let at = self.dice.usize(..body.len() / 4) * 4;
+                body[at..at + 4].copy_from_slice(&self.awkward().to_le_bytes());
+            }
+            _ => {}
+        }
+        match self.guest.exchange(verb, self.context.handle, &body, body.len() as u64) {
+            Ok(reply) => {
+                self.tally.answered += 1;
+                self.objects
+                    .extend(creates.zip(Handle::read_from_prefix(&reply).ok().map(|read| read.0)));
+                self.keys.extend(Keys::read_from_bytes(&reply).ok().map(|keys| keys.rkey));
+            }
+            Err(Failure::Refused(..)) => self.tally.refused += 1,
+            Err(detached) => return Err(detached),
+        }
+        Ok(())
+    }
+
+    fn hypercall(&mut self) -> Result<(), Failure> {
+        use ObjectKind as Kind;
+        let [pd, cq, qp, srq] =
+            [Kind::PD, Kind::CQ, Kind::QP, Kind::SRQ].map(|kind| self.pick(kind));
+        let (small, address) = (self.dice.u32(1..40), self.context.address);
+        let (ring, page) = (RingPlace { offset: 0, slots: 32 }, [self.guest.pages(4096)]);
+        let membership =
+            Membership { qp, gid: Gid([0xff; 16]), lid: 0xc000 + small as u16 % 2, reserved: 0 };
+        match self.dice.u8(..16) {
+            0 => self.call(AllocPd {}, &[], Some(Kind::PD)),
+            1 => {
+                let register = RegisterMemory {
+                    address: self.context.region.address,
+                    length: 8192,
+                    pd,
+                    access: Access::all(),
+                };
+                self.call(
+                    register,
+                    &[PageRun { address: RawGuest::HIGH, pages: 1 }, page[0]],
+                    Some(Kind::MR),
+                )
+            }
+            2 => self.call(AllocWindow { pd }, &[], Some(Kind::MW)),
+            3 => self.call(CreateCq { depth: small, ring }, &page, Some(Kind::CQ)),
+            4 => self.call(ResizeCq { cq, depth: small, ring }, &page, None),
+            5 => {
+                let capacity = QpCapacity {
+                    max_send_wr: small,
+                    max_recv_wr: small,
+                    max_send_sge: 2,
+                    max_recv_sge: 2,
+                    max_inline_data: 8,
+                };
+                let transport = self.dice.choice(TRANSPORTS).unwrap();
+                self.call(
+                    CreateQp {
+                        pd,
+                        send_cq: cq,
+                        recv_cq: cq,
+                        srq,
+                        capacity,
+                        transport,
+                        reserved: [0; 3],
+                    },
+                    &[],
+                    Some(Kind::QP),
+                )
+            }
+            6 => {
+                let attr = QpAttr {
+                    state: QpState(self.dice.u8(..8)),
+                    address,
+                    port: 1,
+                    notify_sq_drained: 1,
+                    ..Default::default()
+                };
+                let more = QpAttrMask::from_bits_truncate(
+                    self.dice.choice([0, 0, 4, 0x38, 0x70]).unwrap(),
+                );
+                self.call(ModifyQp { qp, mask: QpAttrMask::STATE | more, attr }, &[], None)
+            }
+            7 => self.call(CreateSrq { pd, max_wr: 64 * small, max_sge: 4 }, &[], Some(Kind::SRQ)),
+            8 => self.call(SetSrqLimit { srq, limit: small }, &[], None),
+            9 => self.call(CreateAh { pd, address }, &[], Some(Kind::AH)),
+            10 => self.call(AttachMulticast { membership }, &[], None),
+            11 => self.call(DetachMulticast { membership }, &[], None),
+            12 => self.call(Open { ring }, &page, Some(Kind::CONTEXT)),
+            13 => self.call(NextEvent {}, &[], None),
+            14 => {
+                let (kind, object) = *self.dice.choice(&self.objects).unwrap();
+                self.call(Destroy { kind, object }, &[], None)
+            }
+            _ => self.add_qp(),
+        }
+    }
+
+    fn add_qp(&mut self) -> Result<(), Failure> {
+        let transport = self.dice.choice(TRANSPORTS).unwrap();
+        let srq = if self.dice.u8(..4) == 0 { self.pick(ObjectKind::SRQ) } else { Handle::NONE };
+        match self.guest.looped_qp(&self.context, transport, srq) {
+            Ok(qp) => {
+                self.qps.push((qp, transport));
+                self.objects.push((ObjectKind::QP, qp.handle));
+            }
+            Err(Failure::Refused(..)) => {}
+            Err(detached) => return Err(detached),
+        }
+        Ok(())
+    }
+
+    fn request(&mut self) {
+        let Some(&(qp, transport)) = self.qps.iter().rev().nth(self.dice.usize(..2)) else {
+            return;
+        };
+        let opcodes: Vec<_> = (0..10)
+            .map(Opcode)
+            .filter(|opcode| opcode.runs_on(transport))
+            .chain([RECEIVE; 3])
+            .collect();
+        let mut head = Head {
+            opcode: self.dice.choice(opcodes).unwrap(),
+            count: self.dice.u32(..4),
+            ..self.context.write(qp)
+        };
+        let [ah, srq, window, region] =
+            [ObjectKind::AH, ObjectKind::SRQ, ObjectKind::MW, ObjectKind::MR]
+                .map(|kind| self.pick(kind));
+        head.immediate = *self.dice.choice(&self.keys).unwrap();
+        if head.opcode == RECEIVE && srq != Handle::NONE && self.dice.bool() {
+            (head.opcode, head.queue) = (SHARED_RECEIVE, srq);
+        } else if transport == QpType::UD {
+            (head.target, head.key) = (u64::from(ah.bits) | u64::from(qp.number) << 32, 0);
+        } else if head.opcode.is_atomic() {
+            head.count = 1;
+        } else if head.opcode == Opcode::BIND_WINDOW && window == Handle::NONE {
+            return;
+        }
+        let mut words = vec![u64::from(window.bits) | u64::from(region.bits) << 32, 64];
+        words.truncate(head.operand_words());
+        for _ in 0..head.count {
+            let length = if head.opcode.is_atomic() {
+                8
+            } else {
+                self.dice.choice([0, 1, 50, 5000, 200_000]).unwrap()
+            };
+            words.extend([
+                self.context.region.address,
+                length | u64::from(self.context.keys.lkey) << 32,
+            ]);
+        }
+        match self.dice.u8(..60) {
+            0 => head.key = *self.dice.choice(&self.keys).unwrap(),
+            1 => head.target ^= u64::from(self.awkward()) << (32 * self.dice.u8(..2)),
+            2..5 if !words.is_empty() => {
+                let at = self.dice.usize(..words.len());
+                words[at] ^= u64::from(self.awkward()) << (32 * self.dice.u8(..2));
+            }
+            5 => head.flags = SendFlags::from_bits_retain(self.dice.u8(..)),
+            _ => {}
+        }
+        self.context.ring.stage(&head, |payload| words.iter().for_each(|&word| payload.word(word)));
+        self.context.ring.publish();
+        self.tally.slots += 1;
+    }
+
+    fn play(&mut self) -> Result<(), Failure> {
+        for _ in 0..STEPS {
+            match self.dice.u16(..600) {
+                0 => {
+                    let memory = [self.context.ring_memory, self.context.completion_memory]
+                        [self.dice.usize(..2)];
+                    let lines = if self.dice.bool() { memory.slots } else { memory.control };
+                    lines.line(self.dice.u64(..STEPS as u64))[self.dice.usize(..2)]
+                        .store(self.dice.u64(..), Relaxed);
+                }
+                1..300 => self.request(),
+                _ => self.hypercall()?,
+            }
+            while let Some(entry) = self.context.completions.take() {
+                self.tally.successes += u64::from(entry.unpack().status == WcStatus::SUCCESS);
+            }
+        }
+        self.guest.call(Handle::NONE, &Drain {}, &[])
+    }
+}
+
+#[test]
+fn no_session_makes_the_proxy_panic_hang_or_leak() {
+    let sessions =
+        std::env::var("UNIVERBS_FUZZ_SESSIONS").map_or(1000, |count| count.parse().unwrap());
+    let (spy, mut tally) = (Spy::default(), Tally::default());
+    for seed in 0..sessions {
+        let mut guest = RawGuest::greeted(&spy.socket);
+        let context = guest.open().unwrap();
+        let ah = guest
+            .call(context.handle, &CreateAh { pd: context.pd, address: context.address }, &[])
+            .unwrap();
+        let objects = vec![
+            (ObjectKind::PD, context.pd),
+            (ObjectKind::CQ, context.cq),
+            (ObjectKind::MR, context.keys.handle),
+            (ObjectKind::AH, ah),
+        ];
+        let keys = vec![context.keys.rkey];
+        let mut session = Session {
+            dice: Rng::with_seed(seed),
+            context,
+            guest,
+            objects,
+            qps: Vec::new(),
+            keys,
+            tally: &mut tally,
+        };
+        if session.add_qp().and_then(|()| session.play()).is_err() {
+            session.tally.detached += 1;
+        }
+        drop(session);
+        spy.assert_nothing_leaked();
+        *spy.record() = Record::default();
+    }
+    println!("{sessions} sessions: {tally:?}");
+    assert!(
+        [tally.answered, tally.refused, tally.successes].iter().all(|&count| count > sessions)
+            && tally.detached > 0
+    );
+}

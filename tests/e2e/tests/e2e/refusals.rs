@@ -1,0 +1,61 @@
+//! Bad usage is refused by name, with status 2, before any boot.
+
+use harness::*;
+
+#[test]
+fn bad_usage_is_refused_before_qemu_is_needed() {
+    let sizes = ["4294967297", "0", "-1", "1G", "2097153", "1.5", "x"]
+        .map(|size| format!("lat write -s {size}"));
+    let others = [
+        ("bw write -s 2M -q 16384", "too little guest memory"),
+        ("lat write -n 4", "--iters"),
+        ("bw write -t 15001", "--tx-depth"),
+        ("lat send -S 16", "--sl"),
+        ("lat write -m 1000", "-m 1000"),
+        ("lat write -i 2", "-i 2"),
+        ("lat write -x 3", "-x 3"),
+        ("lat write --pkey_index 9", "--pkey_index 9"),
+        ("bw read -o 200", "-o 200"),
+        ("lat write -a -s 4", "--all"),
+        ("lat write -D 4 -f 2", "-f 2"),
+        ("lat write -D 2 -n 9", "--duration"),
+        ("lat write -c UD", "only send"),
+        ("lat read -c UC", "only send and write"),
+        ("lat atomic -a", "8 bytes"),
+        ("lat write -e", "-e is not"),
+        ("lat write -b", "-b is not"),
+        ("bw write -H", "-H is not"),
+        ("bw write --use-srq", "--use-srq"),
+        ("bw read -I 8", "-I is"),
+        ("bw write -o 2", "-o is"),
+        ("bw write -l 7", "multiple of -l 7"),
+        ("bw write -t 4 -Q 8", "-Q 8"),
+        ("bw write --report-both", "--bidirectional"),
+        ("bw write --rate_limit 10", "--rate_limit_type SW"),
+        ("bw write --tclass 4", "--tclass"),
+        ("bw write -p 4000", "-p needs"),
+        ("bw write --guest process --accel tcg", "--accel"),
+        ("bw write -c XRC", "XRC is unsupported"),
+        ("bw write -c DC", "DC is unsupported"),
+        ("bw write --use_cuda=0", "--use_cuda is not available"),
+        ("bw send -E 00:11:22:33:44:55", "raw Ethernet"),
+        ("bw write --no-such-flag", "--no-such-flag"),
+    ];
+    for (line, cause) in sizes.iter().map(|line| (&**line, "2097152")).chain(others) {
+        let refused =
+            run(command(&format!("{line} -d soft0")).env("PATH", "/nonexistent")).fails(2, cause);
+        assert_eq!(refused.stdout, "");
+    }
+}
+
+#[test]
+fn the_help_is_grouped_and_has_examples() {
+    for (kind, foreign) in [("lat", "--bidirectional"), ("bw", "--latency_gap")] {
+        let help = univerbs!("{kind} --help").success().stdout;
+        assert!(
+            ["Work:", "Queues:", "Report:", "Examples:"].iter().all(|part| help.contains(part))
+                && !help.contains(foreign),
+            "{help}"
+        );
+    }
+}
