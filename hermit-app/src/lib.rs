@@ -38,7 +38,7 @@ mod qemu;
 
 pub use boot_info::args;
 pub use console::{Console, stderr, stdout};
-pub use lifecycle::{Termination, exit};
+pub use lifecycle::{Termination, exit, panic};
 
 /// Names the function that the image runs. It takes no arguments and returns a [`Termination`].
 #[macro_export]
@@ -49,6 +49,11 @@ macro_rules! entry {
             #[unsafe(export_name = "hermit_app_main")]
             fn __hermit_app_main() -> u8 {
                 $crate::Termination::report($main())
+            }
+
+            #[panic_handler]
+            fn __hermit_app_panic(info: &::core::panic::PanicInfo<'_>) -> ! {
+                $crate::panic(info)
             }
         };
     };

@@ -78,8 +78,9 @@ pub(crate) fn fault(name: impl Display, instruction: u64, address: Option<u64>) 
     }
 }
 
-#[panic_handler]
-fn panic(info: &PanicInfo<'_>) -> ! {
+/// The panic handler that `entry!` installs.
+#[doc(hidden)]
+pub fn panic(info: &PanicInfo<'_>) -> ! {
     if heap::last_allocation_failed() {
         let mebibytes = memory::heap().len() >> 20;
         let cause = info.message();

@@ -4,10 +4,10 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use kernel_verbs::time::ticks_per_second;
-use kernel_verbs::{Context, DeviceFeatures, LinkLayer, Port, stop_requested};
+use kernel_verbs::{Context, DeviceFeatures, LinkLayer, Port};
 
 use crate::end::{End, Unconnected};
-use crate::failure::{Result, fail};
+use crate::failure::{Result, fail, unless_stopped};
 use crate::pattern::Pattern;
 use crate::peer::Peer;
 use crate::report::{Connected, Record};
@@ -15,6 +15,8 @@ use crate::{Failure, Key, Kind, MAX_SIZE, Role, Settings, Transport, Verb};
 
 /// How long `--verify` looks again at a WRITE that may land out of order, or after its completion.
 const LANDING_TIME: Duration = Duration::from_secs(2);
+
+type Output<'a> = &'a mut dyn FnMut(&[u8]);
 
 /// What the ends of one guest share.
 pub(crate) struct Bench<'a> {
@@ -24,7 +26,7 @@ pub(crate) struct Bench<'a> {
     pub peer: Option<Peer>,
     /// Present with `--verify`.
     pub pattern: Option<Pattern>,
-    out: core::cell::RefCell<&'a mut dyn FnMut(&[u8])>,
+    out: core::cell::RefCell<Output<'a>>,
 }
 
 pub(crate) fn run(
@@ -49,8 +51,7 @@ pub(crate) fn run(
         core::mem::forget(ends);
         outcome
     });
-    // After Ctrl-C the peer may be gone, and what was measured has been reported.
-    if stop_requested() { Ok(()) } else { outcome }
+    unless_stopped(outcome)
 }
 
 impl Bench<'_> {

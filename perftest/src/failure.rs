@@ -36,3 +36,8 @@ macro_rules! fail {
     ($($cause:tt)*) => { return Err($crate::Failure::new(format_args!($($cause)*))) };
 }
 pub(crate) use fail;
+
+/// After Ctrl-C the peer may be gone, and that must not lose what was measured.
+pub(crate) fn unless_stopped(outcome: Result<()>) -> Result<()> {
+    if kernel_verbs::stop_requested() { Ok(()) } else { outcome }
+}

@@ -10,7 +10,7 @@ use kernel_verbs::{CompletionQueue, stop_requested};
 use crate::Verb;
 use crate::bench::Bench;
 use crate::end::End;
-use crate::failure::{Result, fail};
+use crate::failure::{Result, fail, unless_stopped};
 use crate::pattern::{self, Expected, Pattern};
 use crate::post::{Message, RECEIVE, Shape};
 use crate::report::{LatencyRow, Record, Window};
@@ -37,7 +37,7 @@ pub(crate) fn measure(bench: &Bench<'_>, ends: &mut [End]) -> Result<()> {
 
         let mut run = Run::new(bench, Duration::from_micros(settings.latency_gap_us.into()));
         run.begin(&mut players);
-        run.drive(&mut players, true)?;
+        unless_stopped(run.drive(&mut players, true))?;
         let window = run.finish(&mut players);
         let iterations = players.iter().map(|player| player.counted).max().unwrap_or(0);
         if let Some(window) = window {

@@ -19,6 +19,7 @@ pub fn build_images(workspace: &Path, target_dir: &Path, selection: &[&str]) {
     let output = Command::new(env!("CARGO"))
         .current_dir(workspace)
         .args(["build", "--locked", "--profile", "image", "--target", TARGET])
+        .args(["--features", "image"])
         .args(selection)
         .env("CARGO_TARGET_DIR", &directory)
         .env("CARGO_BUILD_BUILD_DIR", &directory)

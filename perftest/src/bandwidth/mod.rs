@@ -10,7 +10,7 @@ use self::flow::{Flow, Measured};
 use crate::Verb;
 use crate::bench::Bench;
 use crate::end::End;
-use crate::failure::Result;
+use crate::failure::{Result, unless_stopped};
 use crate::peer::Summary;
 use crate::report::{BandwidthRow, Rates, Record, Window};
 use crate::run::Run;
@@ -65,8 +65,18 @@ pub(crate) fn measure(bench: &Bench<'_>, ends: &mut [End]) -> Result<()> {
 }
 
 fn run_size(bench: &Bench<'_>, end: &End, flows: &mut [Flow<'_>]) -> Result<Option<BandwidthRow>> {
-    let settings = &bench.settings;
     let mut run = Run::new(bench, flows[0].longest_pause());
+    unless_stopped(run_rounds(bench, end, &mut run, flows))?;
+    Ok(row_of(bench, run.finish(flows), flows))
+}
+
+fn run_rounds(
+    bench: &Bench<'_>,
+    end: &End,
+    run: &mut Run<'_, '_>,
+    flows: &mut [Flow<'_>],
+) -> Result<()> {
+    let settings = &bench.settings;
     let mut left = if settings.iterations == 0 { u64::MAX } else { settings.iterations };
     if settings.warm_up {
         flows.iter_mut().try_for_each(|flow| flow.begin_round(settings.tx_depth.into()))?;
@@ -102,7 +112,7 @@ fn run_size(bench: &Bench<'_>, end: &End, flows: &mut [Flow<'_>]) -> Result<Opti
             break;
         }
     }
-    Ok(row_of(bench, run.finish(flows), flows))
+    Ok(())
 }
 
 fn row_of(bench: &Bench<'_>, window: Option<Window>, flows: &[Flow<'_>]) -> Option<BandwidthRow> {

@@ -108,6 +108,13 @@ impl HostHca {
         // follows are inline ones, which point into `list`; the device checks the others by key.
         let code =
             unsafe { (*(*qp.verbs).context).post_send.map(|post| post(qp.verbs, first, &mut bad)) };
+        if let (Some(0), Some(&ibv_send_wr { mw, mw_rkey, .. })) =
+            (code, self.scratch.requests.last())
+            && !mw.is_null()
+        {
+            // SAFETY: the window is alive. Its next bind names it by this field, which verbs leave to us.
+            unsafe { (*mw).rkey = (*mw).rkey & !0xff | mw_rkey & 0xff };
+        }
         match outcome(code) {
             // With no culprit it was the doorbell that failed, and the whole list is queued.
             Err(errno) if !bad.is_null() => Err(PostRefusal {

@@ -139,7 +139,7 @@ impl Staging {
                 );
                 traffic.sends += 1;
                 traffic.send_bytes = traffic.send_bytes.wrapping_add(bytes);
-                Ok(())
+                if opcode == Opcode::BIND_WINDOW { self.flush(device) } else { Ok(()) }
             }
             _ => Err(bad(head, "names no queue that takes it")),
         }

@@ -141,8 +141,10 @@ impl Game<'_> {
         let kind = self.dice.below(8);
         let lengths = if kind >= 6 { [8, 0] } else { [self.dice.length(), self.dice.length()] };
         let (length, is_send) = (lengths[0] + lengths[1], kind < 2);
+        // A device may or may not take the receive of a WRITE with immediate before it checks the key.
         let flaw = flaw.filter(|&flaw| {
-            lengths[0] > 0 && (flaw == Flaw::LocalDomain || is_send == (flaw == Flaw::ShortReceive))
+            let suits = kind != 3 && is_send == (flaw == Flaw::ShortReceive);
+            lengths[0] > 0 && (flaw == Flaw::LocalDomain || suits)
         });
         // Each request of a list has its own part of the memory, so their order cannot show.
         let [here, there] = [(); 2].map(|()| {

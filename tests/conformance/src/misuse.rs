@@ -41,7 +41,7 @@ pub fn borrow_remotely_writable_memory(region: &Region) {
 pub fn read_on_an_unreliable_qp(ud: &QueuePair<UD>, uc: &QueuePair<UC>, region: &Region) {
     let read = || Request::read(region.slice(..), region.remote(0));
     #[cfg(feature = "mistakes")]
-    ud.post(read()); // E0277
+    ud.post(read()); // E0308
     #[cfg(feature = "mistakes")]
     uc.post(read()); // E0277
 }
@@ -49,7 +49,7 @@ pub fn read_on_an_unreliable_qp(ud: &QueuePair<UD>, uc: &QueuePair<UC>, region: 
 pub fn send_a_datagram_to_nobody(qp: &QueuePair<UD>, ah: &AddressHandle) {
     qp.post(Request::send(()).to(ah, 1, 1));
     #[cfg(feature = "mistakes")]
-    qp.post(Request::send(())); // E0277
+    qp.post(Request::send(())); // E0308
 }
 
 pub fn send_before_connecting(qp: &QueuePair<RC, state::Init>) {

@@ -31,6 +31,8 @@ pub enum Quirk {
     /// A responder checks its peer's address but not its QP number, so a stranger's WRITE lands.
     /// The acknowledgement goes to the true peer.
     AnyQpOfThePeerIsHeard,
+    /// A window's key reaches the whole region under it: rxe checks the range against the region.
+    WindowRangeIsNotChecked,
 }
 
 impl Rig {

@@ -2,6 +2,7 @@
 
 use kernel_verbs::*;
 
+use crate::quirks::Quirk;
 use crate::rig::*;
 
 /// Side B has bound bytes 8 to 16 of a region that is otherwise closed to its peer.
@@ -46,7 +47,9 @@ tests! {
     fn a_window_grants_only_its_range_access_and_qp(rig) {
         let bound = Bound::new(rig)?;
         bound.write(rig, bound.start, WcStatus::SUCCESS)?;
-        bound.write(rig, bound.start.offset(1), DENIED)?;
+        if !rig.has(Quirk::WindowRangeIsNotChecked) {
+            bound.write(rig, bound.start.offset(1), DENIED)?;
+        }
         let bound = Bound::new(rig)?;
         bound.a.post(Request::read(rig.pd.buffer(8)?, bound.start))?;
         completes(&rig.a, 0, DENIED);

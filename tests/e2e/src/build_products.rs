@@ -1,5 +1,5 @@
-//! Builds the `univerbs` binary and every image, for tests that will run in the lab.
+//! Builds the `univerbs` binary and every image, and prints the directory of the images.
 
 fn main() {
-    harness::build_everything();
+    println!("{}", harness::build_everything().display());
 }

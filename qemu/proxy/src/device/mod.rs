@@ -8,7 +8,7 @@
 //!   a region under a bound window, and a region or address handle that a posted request names.
 //! - A QP leaves its multicast groups before it is destroyed, and a context is empty when closed.
 //! - Flags hold known bits only. Depths and list lengths are within [`Device::describe`]'s limits.
-//! - A posted request suits its QP's transport, capacity and last requested state.
+//! - A posted request suits its QP's transport, capacity and last requested state. A bind ends its list.
 //!
 //! Everything else comes from an untrusted guest: keys, addresses, lengths, attribute values, masks,
 //! port numbers, and how many requests are outstanding.

@@ -137,7 +137,7 @@ fn events_put_the_guest_to_sleep_where_it_would_spin() {
     let interrupts = |flag| {
         let _running =
             start!("lat read -s 1M -n 100000000 {flag} --guest process --proxy {}", service.socket);
-        let traffic = || service.status()["guests"][0]["traffic"].take();
+        let traffic = || service.status()["guests"][0]["traffic"].clone();
         eventually("there is traffic", || traffic()["sends"].as_u64() > Some(100));
         traffic()["interrupts"].as_u64().unwrap()
     };

@@ -120,7 +120,8 @@ fn misuse_keys_and_addresses(socket: &str) {
     other.guest.ram.write_all_at(&SECRET, start).unwrap();
     let end = start + RawGuest::REGION_BYTES;
     // Both guests have their regions at one address, so only the key tells them apart.
-    let attempts: [&dyn Fn(&mut Head, &mut Sge); 8] = [
+    type Attempt<'a> = &'a dyn Fn(&mut Head, &mut Sge);
+    let attempts: [Attempt<'_>; 8] = [
         &|head, _| (head.target, head.key) = (start, rkey),
         &|head, _| (head.opcode, head.target, head.key) = (Opcode::READ, start, rkey),
         &|_, sge| sge.lkey = lkey,
