@@ -20,6 +20,7 @@ use crate::{Buffers, Context, Error, PostError, ProtectionDomain, Result};
 
 /// What a queue pair is made of (`ibv_qp_init_attr`).
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct QpInit<'a> {
     /// Its transport.
     pub transport: QpType,
@@ -33,6 +34,13 @@ pub struct QpInit<'a> {
     pub capacity: QpCapacity,
     /// Whether every send completes, whatever its flags.
     pub sq_sig_all: bool,
+}
+
+impl<'a> QpInit<'a> {
+    /// Sends and receives complete on `cq`, and only signalled sends do.
+    pub fn new(transport: QpType, cq: &'a CompletionQueue, capacity: QpCapacity) -> Self {
+        Self { transport, send_cq: cq, recv_cq: cq, srq: None, capacity, sq_sig_all: false }
+    }
 }
 
 /// A queue pair (`ibv_qp`).

@@ -27,14 +27,8 @@ impl Raw {
             raw::CompletionQueue::create(&rig.context, 64)?,
             alloc::vec![0; 4096].leak().as_mut_ptr(),
         );
-        let init = raw::QpInit {
-            transport,
-            send_cq: &cq,
-            recv_cq: &cq,
-            srq,
-            capacity: CAPACITY,
-            sq_sig_all: true,
-        };
+        let mut init = raw::QpInit::new(transport, &cq, CAPACITY);
+        (init.srq, init.sq_sig_all) = (srq, true);
         // SAFETY: the memory is leaked, and reached only through the pointer.
         let mr = unsafe { raw::MemoryRegion::register(&rig.pd, memory, 4096, access) }?;
         Ok(Self { qp: raw::QueuePair::create(&rig.pd, &init)?, cq, mr, memory })

@@ -87,7 +87,7 @@ tests! {
             (QpType::UD, [place | Mask::QKEY, Mask::empty(), Mask::SQ_PSN]),
         ];
         for (transport, masks) in moves {
-            let init = raw::QpInit { transport, send_cq: &cq, recv_cq: &cq, srq: None, capacity: CAPACITY, sq_sig_all: false };
+            let init = raw::QpInit::new(transport, &cq, CAPACITY);
             let qp = raw::QueuePair::create(&rig.pd, &init)?;
             let attr = QpAttr { port: 1, path_mtu: Mtu::B1024, address: rig.port.own_address(), ..QpAttr::default() };
             refused(qp.modify(&QpAttr { state: QpState::RTS, ..attr }, masks[2] | Mask::STATE), Errno::EINVAL);

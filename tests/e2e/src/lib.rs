@@ -14,7 +14,7 @@ mod user;
 use std::process::Command;
 
 pub use process::{Finished, Running, eventually, run, spawn};
-pub use products::{binary, build_everything, image, workspace};
+pub use products::{binary, build_everything, image, in_lab, workspace};
 pub use raw_guest::{Failure, RawContext, RawGuest, RawQp, sealed_ram};
 pub use service::Service;
 pub use spy::{Record, Spy};
@@ -48,4 +48,13 @@ macro_rules! start {
 pub fn free_port() -> u16 {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").expect("loopback is up");
     listener.local_addr().expect("it is bound").port()
+}
+
+/// Whether a TCP socket listens on `port`. Connecting to find out would disturb a stock server.
+pub fn has_tcp_listener(port: u16) -> bool {
+    let read = |table| std::fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default();
+    let sockets = ["tcp", "tcp6"].map(read).concat();
+    sockets
+        .lines()
+        .any(|socket| socket.contains(&format!(":{port:04X} ")) && socket.contains(" 0A "))
 }

@@ -107,7 +107,8 @@ impl Running {
         finished
     }
 
-    fn has_ended(&mut self) -> bool {
+    /// Whether it has ended.
+    pub fn has_ended(&mut self) -> bool {
         self.child.try_wait().expect("the child is ours").is_some()
     }
 

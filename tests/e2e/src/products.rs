@@ -12,8 +12,8 @@ use std::sync::{LazyLock, Mutex};
 /// The packages whose binaries [`image`] finds.
 const IMAGE_PACKAGES: &[&str] = &["hermit-app-examples", "test-guests"];
 
-/// The lab has no cargo, so `tests/run` builds everything before it boots.
-pub(crate) fn in_lab() -> bool {
+/// Whether this runs in the lab, which has no cargo: everything is built before it boots.
+pub fn in_lab() -> bool {
     env::var_os("UNIVERBS_TESTS_IN_LAB").is_some()
 }
 

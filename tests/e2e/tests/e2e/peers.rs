@@ -98,12 +98,7 @@ fn against_stock(benchmark: &str, flags: &str, we_serve: bool) -> [Finished; 2] 
 /// Waits until a TCP socket or an RDMA connection manager listens on `port`.
 pub fn wait_for_listener(port: u16) {
     eventually("the stock server listens", || {
-        let tables = ["tcp", "tcp6"]
-            .map(|table| std::fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default());
-        tables
-            .concat()
-            .lines()
-            .any(|socket| socket.contains(&format!(":{port:04X} ")) && socket.contains(" 0A "))
+        has_tcp_listener(port)
             || run(Command::new("rdma").args(["resource", "show", "cm_id"]))
                 .stdout
                 .contains(&format!(":{port} "))

@@ -1,0 +1,78 @@
+//! Running univerbs, UCX and stock perftest, and reading their figures.
+
+use std::process::Command;
+
+use harness::{eventually, free_port, run, spawn, univerbs};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde_json::Value;
+
+/// The first row of a benchmark of ours, under TCG.
+pub struct Row(Value);
+
+impl Row {
+    pub fn of(line: &str) -> Self {
+        let device = if line.contains(" -d ") { "" } else { "-d soft0" };
+        let accel = if line.contains("--guest process") { "" } else { "--accel tcg" };
+        Self(univerbs!("{line} {device} {accel} --json").success().json()["results"][0].take())
+    }
+
+    pub fn get(&self, field: &str) -> f64 {
+        self.0[field].as_f64().unwrap_or_else(|| panic!("no {field} in {}", self.0))
+    }
+}
+
+pub fn typical(line: &str) -> f64 {
+    Row::of(line).get("t_typical_us")
+}
+
+pub fn message_rate(line: &str) -> f64 {
+    Row::of(line).get("msg_rate_mpps")
+}
+
+/// Runs `measure`, and all that it starts, on one core.
+pub fn on_one_core<T>(measure: impl FnOnce() -> T) -> T {
+    let (all, mut one) = (sched_getaffinity(None).unwrap(), CpuSet::new());
+    one.set((0..).find(|&core| all.is_set(core)).unwrap());
+    sched_setaffinity(None, &one).unwrap();
+    let measured = measure();
+    sched_setaffinity(None, &all).unwrap();
+    measured
+}
+
+/// Runs `client` against the server that `program` starts with these flags, on a free port.
+pub fn against_server<T>(program: &str, flags: &str, client: impl FnOnce(&str) -> T) -> T {
+    let port = free_port();
+    let flags = format!("{flags} -p {port}");
+    let _server = spawn(&mut stock(program, &flags));
+    eventually("the server listens", || harness::has_tcp_listener(port));
+    client(&flags)
+}
+
+fn stock(program: &str, flags: &str) -> Command {
+    let mut command = Command::new(program);
+    command.args(flags.split(' ')).env("UCX_TLS", "self,sm");
+    command
+}
+
+/// The numbers in the last row of a stock client's table.
+pub fn last_row(program: &str, flags: &str) -> Vec<f64> {
+    let table = run(&mut stock(program, flags)).success().stdout;
+    let numbers = |row: &str| row.split_whitespace().map(|field| field.parse().ok()).collect();
+    let row = table.lines().filter_map(numbers).rfind(|row: &Vec<f64>| row.len() > 3);
+    row.unwrap_or_else(|| panic!("no row in {table}"))
+}
+
+/// What `ucx_perftest` measures between two processes that share memory.
+pub struct Ucx {
+    pub typical_us: f64,
+    pub mib_per_second: f64,
+    pub mpps: f64,
+}
+
+pub fn ucx(test: &str, bytes: u32, iterations: u32) -> Ucx {
+    let flags = format!("-f -t {test} -s {bytes} -n {iterations} -w {}", iterations / 10);
+    let row = against_server("ucx_perftest", &flags, |flags| {
+        last_row("ucx_perftest", &format!("127.0.0.1 {flags}"))
+    });
+    Ucx { typical_us: row[1], mib_per_second: row[5], mpps: row[7] / 1e6 }
+}
