@@ -65,15 +65,15 @@ impl Drop for Pages {
 }
 
 /// A new ring, ready to be named in a command.
-pub(crate) struct NewRing {
+pub(crate) struct NewRing<const LINES: usize = 0> {
     pub pages: Pages,
     /// Valid only while `pages` lives, so the two are stored together.
-    pub memory: RingMemory<SharedLines>,
+    pub memory: RingMemory<SharedLines<LINES>>,
     pub place: RingPlace,
     pub runs: Vec<PageRun>,
 }
 
-impl NewRing {
+impl<const LINES: usize> NewRing<LINES> {
     /// `slots` and `slots_per_line` are powers of two.
     pub fn new(link: &Link, verb: &'static str, slots: u32, slots_per_line: u32) -> Result<Self> {
         let lines = (slots / slots_per_line) as usize;

@@ -23,14 +23,8 @@ impl SharedReceiveQueue {
     /// Posts a receive into `memory`.
     #[inline(always)]
     pub fn post_receive(&self, id: u64, memory: impl Sink) -> Result<(), Refused> {
-        let context = self.0.context();
-        self.0
-            .0
-            .receives
-            .stage(context, id, memory)
-            .map_err(|(error, memory)| refuse(error, memory))?;
-        context.0.submitter.publish();
-        Ok(())
+        let staged = self.0.0.receives.stage(self.0.context(), id, memory, true);
+        staged.map_err(|(error, memory)| refuse(error, memory))
     }
 
     /// Asks for one event when fewer than `limit` receives remain.

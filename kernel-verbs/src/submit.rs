@@ -1,5 +1,6 @@
 //! A context's end of the data path: the submission ring, and waking the proxy.
 
+use core::hint::cold_path;
 use core::time::Duration;
 
 use kernel_verbs_abi::command::Drain;
@@ -17,10 +18,11 @@ pub(crate) const RING_SLOTS: u32 = 1024;
 /// The proxy never stalls the ring, so room is only a matter of its getting a turn.
 const ROOM_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(crate) type Payload<'a> = submission::Payload<'a, SharedLines>;
+type Slots = SharedLines<{ RING_SLOTS as usize }>;
+pub(crate) type Payload = submission::Payload<Slots>;
 
 pub(crate) struct Submitter {
-    pub ring: Producer<SharedLines>,
+    pub ring: Producer<Slots>,
     pub link: &'static Link,
     pub context: Handle,
     mailbox: Mailbox,
@@ -29,7 +31,7 @@ pub(crate) struct Submitter {
 }
 
 impl Submitter {
-    pub fn new(link: &'static Link, context: Handle, memory: RingMemory<SharedLines>) -> Self {
+    pub fn new(link: &'static Link, context: Handle, memory: RingMemory<Slots>) -> Self {
         Self {
             ring: Producer::new(memory),
             link,
@@ -56,13 +58,20 @@ impl Submitter {
     #[inline(always)]
     pub fn publish(&self) {
         if self.ring.publish() {
-            if self.by_hypercall { self.drain() } else { self.wake_proxy() }
+            self.announce();
         }
+    }
+
+    /// Makes sure that the proxy takes what has been published.
+    #[inline(always)]
+    pub fn announce(&self) {
+        if self.by_hypercall { self.drain() } else { self.wake_proxy() }
     }
 
     #[inline(always)]
     pub fn wake_proxy(&self) {
         if self.waker.must_wake(self.mailbox.proxy_sleep(), Activity::CALL) {
+            cold_path();
             self.link.ring_doorbell();
         }
     }

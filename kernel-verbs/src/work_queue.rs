@@ -7,7 +7,7 @@ use alloc::boxed::Box;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
-use core::mem;
+use core::{mem, ptr};
 
 use crate::object::Object;
 use crate::{Buffers, PostError};
@@ -42,32 +42,50 @@ pub(crate) struct WorkQueue {
     slots: Box<[Slot]>,
     pins: Box<[Cell<Option<Rc<Object>>>]>,
     posted: Cell<u64>,
-    retired: Cell<u64>,
+    /// The first sequence number that an ordered queue has no credit for.
+    credits_end: Cell<u64>,
     /// One past the last signalled request.
     signalled: Cell<u64>,
+    /// One past the last request whose slot holds a buffer or a pin.
+    holding: Cell<u64>,
+    latest: LatestPin,
     first_free: Cell<u64>,
+}
+
+/// A run of requests from one region shares one reference, which lasts until the last of them.
+struct LatestPin {
+    object: Cell<Option<Rc<Object>>>,
+    address: Cell<*const Object>,
+    used_by: Cell<u64>,
 }
 
 /// Takes over the memory of one request. Public only so that sealed traits can name it.
 pub struct Holder<'a> {
     pub(crate) buffers: Buffers,
-    pins: core::slice::Iter<'a, Cell<Option<Rc<Object>>>>,
-    pin_count: usize,
+    /// The queue, whether it is shared, and the request's sequence number.
+    request: Option<(&'a WorkQueue, bool, u64)>,
 }
 
 impl Holder<'_> {
     /// Collects the buffers of a refused request, and keeps nothing alive.
     pub(crate) fn for_refusal(buffers: Buffers) -> Self {
-        Self { buffers, pins: [].iter(), pin_count: 0 }
+        Self { buffers, request: None }
     }
 
     #[inline(always)]
     pub(crate) fn pin(&mut self, object: &Rc<Object>) {
-        if let Some(place) = self.pins.next() {
-            // Retirement emptied the place.
-            mem::forget(place.replace(Some(object.clone())));
-            self.pin_count += 1;
+        let Some((queue, shared, sequence)) = self.request else { return };
+        if shared {
+            return queue.pin_in_slot(sequence, object.clone());
         }
+        let latest = &queue.latest;
+        if latest.address.get() != Rc::as_ptr(object) {
+            latest.address.set(Rc::as_ptr(object));
+            if let Some(earlier) = latest.object.replace(Some(object.clone())) {
+                queue.pin_in_slot(latest.used_by.get(), earlier);
+            }
+        }
+        latest.used_by.set(sequence);
     }
 }
 
@@ -85,8 +103,14 @@ impl WorkQueue {
             slots,
             pins: (0..count * shape.pins as usize).map(|_| Cell::new(None)).collect(),
             posted: start.into(),
-            retired: start.into(),
+            credits_end: (start + u64::from(shape.depth)).into(),
             signalled: start.into(),
+            holding: start.into(),
+            latest: LatestPin {
+                object: None.into(),
+                address: ptr::null::<Object>().into(),
+                used_by: NO_SLOT.into(),
+            },
             first_free: Cell::new(if shape.depth == 0 { NO_SLOT } else { 0 }),
         }
     }
@@ -94,98 +118,140 @@ impl WorkQueue {
     /// How many more requests an ordered queue takes.
     #[inline(always)]
     pub fn credits(&self) -> u32 {
-        self.shape.depth - (self.posted.get() - self.retired.get()) as u32
+        (self.credits_end.get() - self.posted.get()) as u32
     }
 
     #[inline(always)]
-    pub fn check_credit(&self, shared: bool) -> Result<(), PostError> {
-        let full = if shared { self.first_free.get() == NO_SLOT } else { self.credits() == 0 };
-        if full { Err(PostError::QueueFull(self.shape.depth)) } else { Ok(()) }
+    fn retired(&self) -> u64 {
+        self.credits_end.get() - u64::from(self.shape.depth)
     }
 
-    /// Notes whether the next send is signalled. It has to be if it takes the last credit and no
+    /// The sequence number of the next request, if the queue has room for it.
+    #[inline(always)]
+    pub fn next(&self, shared: bool) -> Result<u64, PostError> {
+        let posted = self.posted.get();
+        match shared {
+            true if self.first_free.get() != NO_SLOT => Ok(posted + self.first_free.get()),
+            false if posted != self.credits_end.get() => Ok(posted),
+            _ => Err(PostError::QueueFull(self.shape.depth)),
+        }
+    }
+
+    /// Notes whether the send is signalled. It has to be if it takes the last credit and no
     /// completion is due that would return any.
     #[inline(always)]
-    pub fn settle_signal(&self, wanted: bool) -> bool {
-        let signalled = wanted || self.credits() == 1 && self.signalled.get() <= self.retired.get();
+    pub fn settle_signal(&self, sequence: u64, wanted: bool) -> bool {
+        let signalled = wanted
+            || sequence + 1 == self.credits_end.get() && self.signalled.get() <= self.retired();
         if signalled {
-            self.signalled.set(self.posted.get() + 1);
+            self.signalled.set(sequence + 1);
         }
         signalled
     }
 
-    /// The identifier that travels with the next request.
+    /// The identifier that travels with a request.
     #[inline(always)]
-    pub fn next_id(&self, shared: bool) -> u64 {
-        let sequence = self.posted.get() + if shared { self.first_free.get() } else { 0 };
+    pub fn id(&self, sequence: u64) -> u64 {
         self.tag | sequence & SEQUENCE_MASK
     }
 
-    /// Fills the slot that [`next_id`](Self::next_id) named.
+    /// Fills the slot that [`next`](Self::next) named.
     #[inline(always)]
-    pub fn push(&self, shared: bool, user_id: u64, hold: impl FnOnce(&mut Holder<'_>)) {
-        let id = self.next_id(shared);
-        let index = self.index(id);
-        let slot = &self.slots[index];
+    pub fn push(
+        &self,
+        shared: bool,
+        sequence: u64,
+        user_id: u64,
+        hold: impl FnOnce(&mut Holder<'_>),
+    ) {
+        let slot = self.slot(sequence);
+        slot.user_id.set(user_id);
         if shared {
-            self.first_free.set(slot.link.replace(id));
+            self.first_free.set(slot.link.replace(self.id(sequence)));
             slot.occupied.set(true);
             self.posted.set(self.posted.get() + self.slots.len() as u64);
         } else {
-            self.posted.set(self.posted.get() + 1);
+            self.posted.set(sequence + 1);
         }
         let mut holder =
-            Holder { buffers: Buffers::new(), pins: self.pins_of(index).iter(), pin_count: 0 };
+            Holder { buffers: Buffers::new(), request: Some((self, shared, sequence)) };
         hold(&mut holder);
-        slot.user_id.set(user_id);
-        slot.pin_count.set(holder.pin_count);
-        // Retirement emptied the slot.
-        mem::forget(slot.buffers.replace(holder.buffers));
+        if !holder.buffers.is_empty() {
+            // Retirement emptied the slot.
+            mem::forget(slot.buffers.replace(holder.buffers));
+            self.holding.set(sequence + 1);
+        }
+    }
+
+    /// A request has a place for each of its pins, whether or not it used it at the post.
+    #[inline(always)]
+    fn pin_in_slot(&self, sequence: u64, object: Rc<Object>) {
+        let count = &self.slot(sequence).pin_count;
+        let place =
+            self.index(sequence) * self.shape.pins as usize + count.replace(count.get() + 1);
+        // Retirement emptied the place.
+        mem::forget(self.pins[place].replace(Some(object)));
+        self.holding.set(self.holding.get().max(sequence + 1));
     }
 
     /// Retires the request that `id` names and, in an ordered queue, all before it. Returns the
     /// user's identifier, or nothing for a stale one.
     #[inline(always)]
     fn retire(&self, id: u64, buffers: &mut Buffers) -> Option<u64> {
-        let slot = &self.slots[self.index(id)];
+        let slot = self.slot(id);
         if self.shape.shared {
             if !slot.occupied.get() || slot.link.get() != id {
                 return None;
             }
             slot.occupied.set(false);
             slot.link.set(self.first_free.replace(self.index(id) as u64));
-            self.empty(self.index(id), buffers);
-        } else {
-            let first = self.retired.get();
-            let last = first + (id.wrapping_sub(first) & SEQUENCE_MASK);
-            if last >= self.posted.get() {
-                return None;
-            }
-            self.retired.set(last + 1);
-            for sequence in first..last + 1 {
-                self.empty(self.index(sequence), buffers);
-            }
+            self.empty(id, buffers);
+            return Some(slot.user_id.get());
+        }
+        let (first, depth) = (self.retired(), u64::from(self.shape.depth));
+        let end = first + (id.wrapping_sub(first) & SEQUENCE_MASK) + 1;
+        if end > self.posted.get() {
+            return None;
+        }
+        self.credits_end.set(end + depth);
+        if self.holding.get() > first {
+            (first..end).for_each(
+                #[inline(always)]
+                |sequence| self.empty(sequence, buffers),
+            );
+        }
+        if self.latest.used_by.get() < end {
+            self.release_latest();
         }
         Some(slot.user_id.get())
     }
 
     /// Takes back all that is outstanding, once the host has confirmed that it lets go.
     pub fn reclaim(&self) -> Buffers {
-        let mut buffers = Buffers::new();
-        let oldest = self.retired.replace(self.posted.get());
-        for sequence in oldest..oldest + self.slots.len() as u64 {
-            self.empty(self.index(sequence), &mut buffers);
-        }
+        let (mut buffers, oldest) = (Buffers::new(), self.retired());
+        self.credits_end.set(self.posted.get() + u64::from(self.shape.depth));
+        (oldest..oldest + self.slots.len() as u64)
+            .for_each(|sequence| self.empty(sequence, &mut buffers));
+        self.release_latest();
         buffers
     }
 
     #[inline(always)]
-    fn empty(&self, index: usize, buffers: &mut Buffers) {
-        let slot = &self.slots[index];
+    fn release_latest(&self) {
+        self.latest.used_by.set(NO_SLOT);
+        self.latest.address.set(ptr::null());
+        drop(self.latest.object.take());
+    }
+
+    #[inline(always)]
+    fn empty(&self, sequence: u64, buffers: &mut Buffers) {
+        let slot = self.slot(sequence);
         buffers.append(slot.buffers.take());
-        let first = index * self.shape.pins as usize;
-        for place in first..first + slot.pin_count.take() {
-            drop(self.pins[place].take());
+        if slot.pin_count.get() > 0 {
+            let first = self.index(sequence) * self.shape.pins as usize;
+            for place in first..first + slot.pin_count.take() {
+                drop(self.pins[place].take());
+            }
         }
     }
 
@@ -195,9 +261,8 @@ impl WorkQueue {
     }
 
     #[inline(always)]
-    fn pins_of(&self, index: usize) -> &[Cell<Option<Rc<Object>>>] {
-        let stride = self.shape.pins as usize;
-        self.pins.get(index * stride..(index + 1) * stride).unwrap_or_default()
+    fn slot(&self, sequence: u64) -> &Slot {
+        &self.slots[self.index(sequence)]
     }
 }
 

@@ -32,7 +32,7 @@ pub(crate) struct Bench<'a> {
 pub(crate) fn run(
     settings: &str,
     out: &mut dyn FnMut(&[u8]),
-    measure: impl FnOnce(&Bench<'_>, &mut [End]) -> Result<()>,
+    measure: impl FnOnce(&Bench<'_>, &[End]) -> Result<()>,
 ) -> Result<()> {
     let settings = Settings::decode(settings)
         .ok_or_else(|| Failure::new("boot this image with `univerbs lat` or `univerbs bw`"))?;
@@ -45,8 +45,8 @@ pub(crate) fn run(
     port.pkey_index = settings.pkey_index;
     let pattern = settings.verify.then(|| Pattern::new(settings.size as usize));
     let mut bench = Bench { settings, context, peer: None, pattern, out: out.into() };
-    let outcome = bench.connect(&port).and_then(|mut ends| {
-        let outcome = measure(&bench, &mut ends);
+    let outcome = bench.connect(&port).and_then(|ends| {
+        let outcome = measure(&bench, &ends);
         // The proxy frees everything at once when the guest ends.
         core::mem::forget(ends);
         outcome

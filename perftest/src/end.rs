@@ -14,13 +14,15 @@ use crate::{Key, MAX_INLINE, Settings, Transport, Verb};
 
 pub(crate) const QKEY: u32 = 0x1111_1111;
 
+pub(crate) type InlineBytes = [u8; MAX_INLINE as usize + SHIFTS];
+
 pub(crate) struct End {
     pub is_client: bool,
     pub cq: CompletionQueue,
     pub srq: Option<SharedReceiveQueue>,
     pub lanes: Vec<Lane>,
     /// What inline messages are taken from, in place of a lane's local area.
-    pub inline: [u8; MAX_INLINE as usize + SHIFTS],
+    pub inline: InlineBytes,
 }
 
 /// One QP with its memory.

@@ -1,9 +1,9 @@
 //! Turning a benchmark's messages into requests of the safe API.
 
-use kernel_verbs::transport::Supports;
-use kernel_verbs::{Batch, Inline, Refused, Remote, Request, Source};
+use kernel_verbs::{Inline, Refused, Remote, Request, WorkCompletion};
 
-use crate::end::{End, Lane, QKEY, Qp};
+use crate::end::{End, InlineBytes, Lane, QKEY, Qp};
+use crate::failure::{Failure, fail};
 use crate::{AtomicKind, Settings, Verb};
 
 /// Marks the identifiers of receives.
@@ -25,6 +25,46 @@ impl Shape {
             (size <= settings.inline_size as usize, settings.atomic == AtomicKind::CompareSwap);
         Self { verb: settings.verb, size, inline, header: settings.header_bytes(), swaps }
     }
+
+    #[inline(always)]
+    pub fn check_length(&self, received: &WorkCompletion) -> Result<(), Failure> {
+        if received.byte_len as usize != self.header + self.size {
+            let (length, size) =
+                ((received.byte_len as usize).saturating_sub(self.header), self.size);
+            fail!("a message of {length} bytes came, not of {size}: give both ends the same size");
+        }
+        Ok(())
+    }
+
+    /// The same, with what is `Known` as constants.
+    #[inline(always)]
+    pub fn given<K: Known>(&self) -> Self {
+        match K::PLAIN {
+            Some((verb, inline)) => Self { verb, inline, header: 0, swaps: false, size: self.size },
+            None => *self,
+        }
+    }
+}
+
+/// What a traffic loop is compiled for. Under emulation each test of a setting costs nanoseconds,
+/// so the usual runs get loops of their own, as each has a program of its own in perftest.
+pub(crate) trait Known {
+    /// The verb, and whether it is inline, of a run that [`Settings::is_plain`].
+    const PLAIN: Option<(Verb, bool)>;
+    const IS_PLAIN: bool = Self::PLAIN.is_some();
+}
+
+pub(crate) enum Nothing {}
+
+impl Known for Nothing {
+    const PLAIN: Option<(Verb, bool)> = None;
+}
+
+pub(crate) enum Plain<const VERB: u8, const INLINE: bool> {}
+
+impl<const VERB: u8, const INLINE: bool> Known for Plain<VERB, INLINE> {
+    const PLAIN: Option<(Verb, bool)> =
+        Some(([Verb::Send, Verb::Write, Verb::Read, Verb::Atomic][VERB as usize], INLINE));
 }
 
 #[derive(Clone, Copy, Default)]
@@ -39,94 +79,85 @@ pub(crate) struct Message {
     pub signalled: bool,
 }
 
-impl Message {
+impl Lane {
+    /// Posts `count` messages as one list. Inline ones are taken from `bytes`.
     #[inline(always)]
-    fn post<T: Supports<Op>, Op>(
+    pub fn post<K: Known>(
         &self,
-        batch: &mut Batch<'_, T>,
-        request: Request<'_, Op, impl Source>,
-    ) -> Result<(), Refused> {
-        batch.post(request.id(self.id).signalled(self.signalled))
-    }
-
-    #[inline(always)]
-    fn target(&self, lane: &Lane) -> Remote {
-        Remote { address: lane.theirs.address, rkey: lane.theirs.rkey }.offset(self.remote as u64)
-    }
-}
-
-impl End {
-    /// Posts `count` messages as one list.
-    #[inline(always)]
-    pub fn post(
-        &self,
-        lane: &Lane,
-        shape: &Shape,
+        shape: Shape,
+        bytes: &InlineBytes,
         count: u32,
         mut next: impl FnMut() -> Message,
     ) -> Result<(), Refused> {
         macro_rules! each {
             ($qp:ident, |$message:ident| $request:expr) => {{
+                if count == 1 {
+                    let $message = next();
+                    return $qp.post($request.id($message.id).signalled($message.signalled));
+                }
                 let mut batch = $qp.batch();
                 for _ in 0..count {
                     let $message = next();
-                    $message.post(&mut batch, $request)?;
+                    batch.post($request.id($message.id).signalled($message.signalled))?;
                 }
                 Ok(())
             }};
         }
-        let size = shape.size;
-        let area = |message: &Message| {
-            let start = lane.local.start + message.local;
-            lane.local.region.slice(start..start + size)
-        };
-        let inline = |message: &Message| Inline(&self.inline[message.local..][..size]);
+        let (size, region, start) = (shape.size, &*self.local.region, self.local.start);
+        let peer = Remote { address: self.theirs.address, rkey: self.theirs.rkey };
+        let area =
+            |message: Message| region.slice(start + message.local..start + message.local + size);
+        let inline = |message: Message| Inline(&bytes[message.local..][..size]);
+        let target = |message: Message| peer.offset(message.remote as u64);
         macro_rules! send_or_write {
             ($qp:ident) => {
                 match (shape.verb == Verb::Write, shape.inline) {
                     (true, true) => {
-                        each!($qp, |message| Request::write(inline(&message), message.target(lane)))
+                        each!($qp, |message| Request::write(inline(message), target(message)))
                     }
                     (true, false) => {
-                        each!($qp, |message| Request::write(area(&message), message.target(lane)))
+                        each!($qp, |message| Request::write(area(message), target(message)))
                     }
-                    (false, true) => each!($qp, |message| Request::send(inline(&message))),
-                    (false, false) => each!($qp, |message| Request::send(area(&message))),
+                    (false, true) => each!($qp, |message| Request::send(inline(message))),
+                    (false, false) => each!($qp, |message| Request::send(area(message))),
                 }
             };
         }
-        match (&lane.qp, shape.verb) {
+        match (&self.qp, shape.verb) {
             (Qp::Rc(qp), Verb::Read) => {
-                each!(qp, |message| Request::read(area(&message), message.target(lane)))
+                each!(qp, |message| Request::read(area(message), target(message)))
             }
             (Qp::Rc(qp), Verb::Atomic) if shape.swaps => each!(qp, |message| {
                 Request::compare_swap(
-                    area(&message),
-                    message.target(lane),
+                    area(message),
+                    target(message),
                     message.number,
                     message.number + 1,
                 )
             }),
             (Qp::Rc(qp), Verb::Atomic) => {
-                each!(qp, |message| Request::fetch_add(area(&message), message.target(lane), 1))
+                each!(qp, |message| Request::fetch_add(area(message), target(message), 1))
             }
             (Qp::Rc(qp), _) => send_or_write!(qp),
+            _ if K::IS_PLAIN => unreachable!("a plain run is on RC"),
             (Qp::Uc(qp), _) => send_or_write!(qp),
             (Qp::Ud(qp, ah, qpn), _) if shape.inline => {
-                each!(qp, |message| Request::send(inline(&message)).to(ah, *qpn, QKEY))
+                each!(qp, |message| Request::send(inline(message)).to(ah, *qpn, QKEY))
             }
             (Qp::Ud(qp, ah, qpn), _) => {
-                each!(qp, |message| Request::send(area(&message)).to(ah, *qpn, QKEY))
+                each!(qp, |message| Request::send(area(message)).to(ah, *qpn, QKEY))
             }
         }
     }
+}
 
+impl End {
     /// Posts a receive at each of `offsets` in the exposed area of lane `index`.
     #[inline(always)]
-    pub fn post_receives(
+    pub fn post_receives<K: Known>(
         &self,
         index: usize,
-        shape: &Shape,
+        shape: Shape,
         offsets: impl Iterator<Item = usize>,
     ) -> Result<(), Refused> {
         let Lane { qp, exposed, .. } = &self.lanes[index];
@@ -145,9 +176,10 @@ impl End {
                 Ok(())
             }};
         }
-        match (&self.srq, qp) {
-            (Some(srq), _) => each!(srq),
+        match (self.srq.as_ref().filter(|_| !K::IS_PLAIN), qp) {
             (None, Qp::Rc(qp)) => each!(qp.batch()),
+            _ if K::IS_PLAIN => unreachable!("a plain run is on RC"),
+            (Some(srq), _) => each!(srq),
             (None, Qp::Uc(qp)) => each!(qp.batch()),
             (None, Qp::Ud(qp, ..)) => each!(qp.batch()),
         }

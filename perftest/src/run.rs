@@ -8,8 +8,9 @@ use kernel_verbs::{CompletionQueue, Counters, Error, Notify, Wake, counters, sto
 
 use crate::bench::Bench;
 use crate::failure::{Result, fail};
+use crate::post::{Known, Nothing, Plain, Shape};
 use crate::report::{Record, Window};
-use crate::{Kind, Transport, Verb};
+use crate::{Kind, Settings, Transport, Verb};
 
 /// A wait is cut into slices, to look at the clock and the peer in between.
 const SLICE: Duration = Duration::from_millis(50);
@@ -21,10 +22,16 @@ const LONGEST_UNRELIABLE_SILENCE: Duration = Duration::from_secs(10);
 /// A sleep may overshoot by this much, so the rest of a pause is spun.
 const WAKE_UP_TIME: Duration = Duration::from_micros(300);
 
+/// A burst is over after this many rounds, so that the clock and Ctrl-C are looked at.
+const ROUNDS_PER_BURST: u32 = 1024;
+/// It is over sooner if this many in a row were idle. The wait then decides whether to sleep.
+const IDLE_ROUNDS: u32 = 24;
+
 /// One end at work.
 pub(crate) trait Traffic {
     /// Does what can be done without waiting, and returns whether that was anything.
-    fn step(&mut self) -> Result<bool>;
+    fn step<K: Known>(&mut self) -> Result<bool>;
+    fn shape(&self) -> Shape;
     fn is_done(&self) -> bool;
     fn cq(&self) -> &CompletionQueue;
     /// When it wants to post next, if it is holding back.
@@ -132,7 +139,8 @@ impl<'a, 'b> Run<'a, 'b> {
         let settings = &self.bench.settings;
         let watches_memory = settings.kind == Kind::Latency && settings.verb == Verb::Write;
         let wake = if watches_memory { Wake::COMPLETION | Wake::MEMORY } else { Wake::COMPLETION };
-        let plain = !settings.events && self.pause.is_zero();
+        let (polls, burst) =
+            (!settings.events && self.pause.is_zero(), burst_for::<T>(settings, ends[0].shape()));
         let mut silence = Duration::ZERO;
         while !ends.iter().all(T::is_done) && !stop_requested() {
             if let Some(until) = self.until {
@@ -144,13 +152,8 @@ impl<'a, 'b> Run<'a, 'b> {
             if timed && self.phase == Phase::Over {
                 break;
             }
-            let waited = if plain {
-                self.bench.context.wait_until(
-                    wake,
-                    SLICE,
-                    #[inline(always)]
-                    || step_all(ends),
-                )
+            let waited = if polls {
+                self.bench.context.wait_until(wake, SLICE, || burst(ends))
             } else {
                 self.step_gently(ends, wake)
             };
@@ -173,7 +176,7 @@ impl<'a, 'b> Run<'a, 'b> {
         ends: &mut [T],
         wake: Wake,
     ) -> kernel_verbs::Result<Result<()>> {
-        if let Some(stepped) = step_all(ends) {
+        if let Some(stepped) = burst::<T, Nothing>(ends) {
             return Ok(stepped);
         }
         let (now, resume) = (Instant::now(), ends.iter().filter_map(T::paused_until).min());
@@ -184,7 +187,7 @@ impl<'a, 'b> Run<'a, 'b> {
             queues.iter().for_each(|cq| cq.arm(Notify::Any));
             CompletionQueue::wait_any_event(&queues, slice).map(|_| Ok(()))
         } else {
-            self.bench.context.wait_until(wake, slice, || step_all(ends))
+            self.bench.context.wait_until(wake, slice, || burst::<T, Nothing>(ends))
         };
         match waited {
             Err(Error::TimedOut) if resume.is_some() => Ok(Ok(())),
@@ -225,15 +228,36 @@ impl<'a, 'b> Run<'a, 'b> {
     }
 }
 
-/// Nothing if no end could do anything.
-#[inline(always)]
-fn step_all<T: Traffic>(ends: &mut [T]) -> Option<Result<()>> {
-    let mut stepped = false;
-    for end in ends {
-        match end.step() {
-            Ok(any) => stepped |= any,
-            Err(failure) => return Some(Err(failure)),
-        }
+type Burst<T> = fn(&mut [T]) -> Option<Result<()>>;
+
+fn burst_for<T: Traffic>(settings: &Settings, shape: Shape) -> Burst<T> {
+    match (shape.verb, shape.inline) {
+        _ if !settings.is_plain() => burst::<T, Nothing>,
+        (Verb::Send, true) => burst::<T, Plain<{ Verb::Send as u8 }, true>>,
+        (Verb::Send, false) => burst::<T, Plain<{ Verb::Send as u8 }, false>>,
+        (Verb::Write, true) => burst::<T, Plain<{ Verb::Write as u8 }, true>>,
+        (Verb::Write, false) => burst::<T, Plain<{ Verb::Write as u8 }, false>>,
+        (Verb::Read, _) => burst::<T, Plain<{ Verb::Read as u8 }, false>>,
+        (Verb::Atomic, _) => burst::<T, Plain<{ Verb::Atomic as u8 }, false>>,
     }
-    stepped.then_some(Ok(()))
+}
+
+/// Gives each end a step, round after round. It gives nothing if the first round was idle.
+#[inline(never)]
+fn burst<T: Traffic, K: Known>(ends: &mut [T]) -> Option<Result<()>> {
+    let mut patience = 0;
+    for round in 0..if K::IS_PLAIN { ROUNDS_PER_BURST } else { 1 } {
+        for end in &mut *ends {
+            match end.step::<K>() {
+                Ok(true) => patience = IDLE_ROUNDS,
+                Ok(false) => {}
+                Err(failure) => return Some(Err(failure)),
+            }
+        }
+        if patience == 0 {
+            return (round > 0).then_some(Ok(()));
+        }
+        patience -= 1;
+    }
+    Some(Ok(()))
 }

@@ -130,6 +130,14 @@ impl Settings {
         self.kind == Kind::Latency && matches!(self.verb, Verb::Send | Verb::Write)
     }
 
+    /// Whether it is on RC, with nothing that takes time between its posts.
+    pub(crate) fn is_plain(&self) -> bool {
+        let pauses = self.latency_gap_us > 0 || self.burst_size > 0;
+        self.transport == Transport::Rc
+            && self.atomic == AtomicKind::FetchAdd
+            && !(self.verify || self.use_srq || pauses)
+    }
+
     /// For each end in this guest, whether it is the client of the traffic.
     pub(crate) fn clients(&self) -> Vec<bool> {
         let ends: &[bool] = match self.role {

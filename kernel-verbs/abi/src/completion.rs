@@ -103,8 +103,9 @@ fn copy_out<W: Word>(first: u64, slot: &[W; SLOT_WORDS]) -> Entry {
     Entry([first & !0xff, slot[1].load(Relaxed), slot[2].load(Relaxed), slot[3].load(Relaxed)])
 }
 
+#[inline(always)]
 fn order<M: Lines>(memory: &RingMemory<M>) -> u32 {
-    (memory.slots.count() * u64::from(SLOTS_PER_LINE)).ilog2()
+    memory.slots.order() + SLOTS_PER_LINE.ilog2()
 }
 
 /// A consumer's index that no correct guest writes.
@@ -117,7 +118,7 @@ pub struct BadIndex {
 }
 
 /// The proxy's end. It keeps its own position, and checks the guest's.
-pub struct Producer<M> {
+pub struct Producer<M: Lines> {
     memory: RingMemory<M>,
     order: u32,
     produced: u64,
@@ -176,40 +177,50 @@ impl<M: Lines> Producer<M> {
 }
 
 /// The guest's end.
-pub struct Consumer<M> {
-    memory: RingMemory<M>,
-    order: u32,
+pub struct Consumer<M: Lines> {
+    memory: Cell<RingMemory<M>>,
     position: Cell<u64>,
 }
 
 impl<M: Lines> Consumer<M> {
     /// Starts on zeroed `memory`.
     pub fn new(memory: RingMemory<M>) -> Self {
-        Self { order: order(&memory), memory, position: Cell::new(0) }
+        Self { memory: memory.into(), position: Cell::new(0) }
+    }
+
+    /// Moves on to the start of the ring that a resize has filled.
+    pub fn restart(&self, memory: RingMemory<M>) {
+        self.memory.set(memory);
+        self.position.set(0);
     }
 
     /// The entry `ahead` places after the next one, if it has arrived. It stays in the ring.
     #[inline(always)]
     pub fn peek(&self, ahead: u64) -> Option<Entry> {
-        let position = self.position.get() + ahead;
-        let slot = slot(&self.memory, position);
+        self.entry_at(self.position.get() + ahead)
+    }
+
+    #[inline(always)]
+    fn entry_at(&self, position: u64) -> Option<Entry> {
+        let memory = self.memory.get();
+        let slot = slot(&memory, position);
         let first = slot[0].load(Acquire);
-        (first as u8 == stamp(position, self.order)).then(|| copy_out(first, slot))
+        (first as u8 == stamp(position, order(&memory))).then(|| copy_out(first, slot))
     }
 
     /// Takes the next entry, if it has arrived.
     #[inline(always)]
     pub fn take(&self) -> Option<Entry> {
-        let entry = self.peek(0)?;
-        let next = self.position.get() + 1;
-        self.position.set(next);
-        self.memory.set_consumed(next);
+        let position = self.position.get();
+        let entry = self.entry_at(position)?;
+        self.position.set(position + 1);
+        self.memory.get().set_consumed(position + 1);
         Some(entry)
     }
 
     /// The proxy's flags.
     #[inline(always)]
     pub fn flags(&self) -> RingFlags {
-        RingFlags::from_bits_retain(self.memory.producer_flags().load(Acquire))
+        RingFlags::from_bits_retain(self.memory.get().producer_flags().load(Acquire))
     }
 }

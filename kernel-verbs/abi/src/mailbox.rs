@@ -65,11 +65,11 @@ pub struct Call {
 
 /// A view of the mailbox. Nothing read from it is trusted by the proxy.
 #[derive(Clone, Copy, Debug)]
-pub struct Mailbox(SharedLines);
+pub struct Mailbox(SharedLines<MAILBOX_LINES>);
 
 impl Mailbox {
-    /// Views `lines`, of which there are [`MAILBOX_LINES`].
-    pub fn new(lines: SharedLines) -> Self {
+    /// Views `lines`.
+    pub fn new(lines: SharedLines<MAILBOX_LINES>) -> Self {
         Self(lines)
     }
 

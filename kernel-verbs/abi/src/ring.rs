@@ -17,9 +17,9 @@ const PRODUCER_LINE: u64 = 2;
 
 /// The memory of one ring. It must be zero when the ring starts.
 #[derive(Clone, Copy, Debug)]
-pub struct RingMemory<M> {
+pub struct RingMemory<M: Lines> {
     /// Four lines for the consumer's index and the producer's flags.
-    pub control: M,
+    pub control: M::Control,
     /// The slots.
     pub slots: M,
 }

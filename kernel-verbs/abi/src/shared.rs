@@ -9,6 +9,8 @@ pub const LINE_WORDS: usize = 8;
 /// Bytes in a cache line.
 pub const LINE_BYTES: usize = 64;
 
+const CONTROL_LINES: usize = crate::CONTROL_BYTES / LINE_BYTES;
+
 /// An atomic word. A trait so that a model checker can stand in for the machine.
 pub trait Word {
     /// An atomic load.
@@ -37,56 +39,67 @@ impl Word for AtomicU64 {
 }
 
 /// A power-of-two number of cache lines.
-pub trait Lines {
+pub trait Lines: Copy {
     /// The kind of word.
     type Word: Word;
+    /// The kind of the lines before a ring's slots.
+    type Control: Lines<Word = Self::Word> + core::fmt::Debug;
+    /// The logarithm of their number.
+    fn order(&self) -> u32;
     /// How many lines there are.
-    fn count(&self) -> u64;
+    #[inline(always)]
+    fn count(&self) -> u64 {
+        1 << self.order()
+    }
     /// The line at `index` modulo the count, so no index is out of range.
     fn line(&self, index: u64) -> &[Self::Word; LINE_WORDS];
 }
 
-/// Cache lines in memory shared between a guest and the proxy.
+/// Cache lines in memory shared between a guest and the proxy. A `COUNT` other than zero fixes
+/// their number, which saves two loads at each use.
 #[derive(Clone, Copy, Debug)]
-pub struct SharedLines {
+pub struct SharedLines<const COUNT: usize = 0> {
     start: NonNull<[AtomicU64; LINE_WORDS]>,
     mask: u64,
+    order: u32,
 }
 
 // SAFETY: the memory is reached only through atomics, and `new`'s caller keeps it mapped.
-unsafe impl Send for SharedLines {}
+unsafe impl<const COUNT: usize> Send for SharedLines<COUNT> {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for SharedLines {}
+unsafe impl<const COUNT: usize> Sync for SharedLines<COUNT> {}
 
-impl SharedLines {
+impl<const COUNT: usize> SharedLines<COUNT> {
     /// Views `count` lines at `start`.
     ///
     /// # Safety
     /// `count` is a power of two. `start` is aligned to 8 bytes, and that many lines stay readable
     /// and writable for as long as the value or a copy of it is used.
     pub unsafe fn new(start: NonNull<u8>, count: usize) -> Self {
-        debug_assert!(count.is_power_of_two());
-        Self { start: start.cast(), mask: count as u64 - 1 }
+        assert!(count.is_power_of_two() && (COUNT == 0 || COUNT == count));
+        Self { start: start.cast(), mask: count as u64 - 1, order: count.ilog2() }
     }
 }
 
-impl Lines for SharedLines {
+impl<const COUNT: usize> Lines for SharedLines<COUNT> {
     type Word = AtomicU64;
+    type Control = SharedLines<CONTROL_LINES>;
 
     #[inline(always)]
-    fn count(&self) -> u64 {
-        self.mask + 1
+    fn order(&self) -> u32 {
+        if COUNT == 0 { self.order } else { COUNT.ilog2() }
     }
 
     #[inline(always)]
     fn line(&self, index: u64) -> &[AtomicU64; LINE_WORDS] {
+        let mask = if COUNT == 0 { self.mask } else { COUNT as u64 - 1 };
         // SAFETY: the mask keeps the line inside what `new` was promised, and atomics tolerate
         // any concurrent write.
-        unsafe { self.start.add((index & self.mask) as usize).as_ref() }
+        unsafe { self.start.add((index & mask) as usize).as_ref() }
     }
 }
 
-impl crate::RingMemory<SharedLines> {
+impl<const COUNT: usize> crate::RingMemory<SharedLines<COUNT>> {
     /// Views a ring at `start`: [`CONTROL_BYTES`](crate::CONTROL_BYTES), then `lines` of slots.
     ///
     /// # Safety
@@ -95,7 +108,7 @@ impl crate::RingMemory<SharedLines> {
         // SAFETY: both parts lie inside the range that the caller vouches for.
         unsafe {
             Self {
-                control: SharedLines::new(start, crate::CONTROL_BYTES / LINE_BYTES),
+                control: SharedLines::new(start, CONTROL_LINES),
                 slots: SharedLines::new(start.add(crate::CONTROL_BYTES), lines),
             }
         }
@@ -105,8 +118,16 @@ impl crate::RingMemory<SharedLines> {
 /// The little-endian word that up to 8 `bytes` begin.
 #[inline(always)]
 pub(crate) fn word_from(bytes: &[u8]) -> u64 {
-    match bytes.first_chunk() {
-        Some(whole) => u64::from_le_bytes(*whole),
-        None => bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+    let length = bytes.len();
+    // Pieces that overlap take the place of a loop.
+    if let Some(whole) = bytes.first_chunk() {
+        u64::from_le_bytes(*whole)
+    } else if let (Some(low), Some(high)) = (bytes.first_chunk(), bytes.last_chunk()) {
+        u64::from(u32::from_le_bytes(*low))
+            | u64::from(u32::from_le_bytes(*high)) << (8 * (length - 4))
+    } else if let (Some(low), Some(&high)) = (bytes.first_chunk(), bytes.last()) {
+        u64::from(u16::from_le_bytes(*low)) | u64::from(high) << (8 * (length - 1))
+    } else {
+        bytes.first().map_or(0, |&byte| byte.into())
     }
 }

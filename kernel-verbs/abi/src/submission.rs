@@ -72,6 +72,10 @@ impl Head {
     /// Slots that the request fills.
     #[inline(always)]
     pub fn slots(&self) -> u64 {
+        // The commonest case, in one comparison.
+        if self.flags.contains(SendFlags::INLINE) && self.operand_words() == 0 && self.count <= 32 {
+            return 1;
+        }
         match self.payload_words().checked_sub(LINE_WORDS - HEAD_WORDS + 1) {
             None => 1,
             Some(beyond) => 2 + (beyond / (LINE_WORDS - 1)) as u64,
@@ -108,36 +112,30 @@ pub fn decode_sge([address, rest]: [u64; 2]) -> Sge {
     Sge { address, length: rest as u32, lkey: (rest >> 32) as u32 }
 }
 
+const NOTHING_STAGED: u64 = u64::MAX;
+
 /// The guest's end.
-pub struct Producer<M> {
+pub struct Producer<M: Lines> {
     memory: RingMemory<M>,
-    order: u32,
-    staged: Cell<u64>,
-    published: Cell<u64>,
+    position: Cell<u64>,
     room_ends: Cell<u64>,
-    /// The first word of the first staged request: storing it publishes them all.
-    withheld: Cell<u64>,
+    /// The position and the first word of the first staged request: storing it publishes them all.
+    withheld: (Cell<u64>, Cell<u64>),
 }
 
 impl<M: Lines> Producer<M> {
     /// Starts on zeroed `memory`.
     pub fn new(memory: RingMemory<M>) -> Self {
-        let slots = memory.slots.count();
-        Self {
-            memory,
-            order: slots.ilog2(),
-            staged: Cell::new(0),
-            published: Cell::new(0),
-            room_ends: Cell::new(slots),
-            withheld: Cell::new(0),
-        }
+        let (position, room_ends) = (Cell::new(0), Cell::new(memory.slots.count()));
+        Self { memory, position, room_ends, withheld: (NOTHING_STAGED.into(), 0.into()) }
     }
 
     /// Whether `slots` more are free.
     #[inline(always)]
     pub fn has_room(&self, slots: u64) -> bool {
-        let end = self.staged.get() + slots;
+        let end = self.position.get() + slots;
         end <= self.room_ends.get() || {
+            core::hint::cold_path();
             self.room_ends.set(self.memory.consumed() + self.memory.slots.count());
             end <= self.room_ends.get()
         }
@@ -147,55 +145,63 @@ impl<M: Lines> Producer<M> {
     ///
     /// The caller has found room, and `fill` writes exactly the payload that `head` announces.
     #[inline(always)]
-    pub fn stage(&self, head: &Head, fill: impl FnOnce(&mut Payload<'_, M>)) {
-        let position = self.staged.get();
-        let first = head.first_word(stamp(position, self.order));
-        let line = self.memory.slots.line(position);
+    pub fn stage(&self, head: &Head, fill: impl FnOnce(&mut Payload<M>)) {
+        self.write(head, fill, false);
+    }
+
+    /// As [`stage`](Self::stage). With `at_once` it publishes too.
+    #[inline(always)]
+    pub fn write(&self, head: &Head, fill: impl FnOnce(&mut Payload<M>), at_once: bool) {
+        let (slots, position) = (self.memory.slots, self.position.get());
+        let first = head.first_word(stamp(position, slots.order()));
+        let line = slots.line(position);
         line[1].store(head.id, Relaxed);
         line[2].store(head.target, Relaxed);
         line[3].store(u64::from(head.key) | u64::from(head.immediate) << 32, Relaxed);
-        let mut payload = Payload { producer: self, line, position, next: HEAD_WORDS };
+        let mut payload = Payload { slots, position, next: HEAD_WORDS };
         fill(&mut payload);
-        self.staged.set(payload.position + 1);
-        if position == self.published.get() {
-            self.withheld.set(first);
+        let follows_staged = self.withheld.0.get() != NOTHING_STAGED;
+        if follows_staged || at_once {
+            line[0].store(first, Release);
         } else {
-            line[0].store(first, Relaxed);
+            self.withheld.0.set(position);
+            self.withheld.1.set(first);
+        }
+        self.position.set(payload.position + 1);
+        if follows_staged && at_once {
+            core::hint::cold_path();
+            self.publish();
         }
     }
 
     /// Shows the proxy all staged requests at once. Returns whether there were any.
     #[inline(always)]
     pub fn publish(&self) -> bool {
-        let (first, end) = (self.published.get(), self.staged.get());
-        if first == end {
-            return false;
+        let position = self.withheld.0.replace(NOTHING_STAGED);
+        if position != NOTHING_STAGED {
+            self.memory.slots.line(position)[0].store(self.withheld.1.get(), Release);
         }
-        self.memory.slots.line(first)[0].store(self.withheld.get(), Release);
-        self.published.set(end);
-        true
+        position != NOTHING_STAGED
     }
 }
 
 /// Writes the payload of one request straight into the ring.
-pub struct Payload<'a, M: Lines> {
-    producer: &'a Producer<M>,
-    line: &'a [M::Word; LINE_WORDS],
+pub struct Payload<M> {
+    slots: M,
     position: u64,
     next: usize,
 }
 
-impl<M: Lines> Payload<'_, M> {
+impl<M: Lines> Payload<M> {
     /// Appends an operand.
     #[inline(always)]
     pub fn word(&mut self, word: u64) {
         if self.next >= LINE_WORDS {
-            self.position += 1;
-            self.line = self.producer.memory.slots.line(self.position);
-            self.line[0].store(stamp(self.position, self.producer.order).into(), Relaxed);
-            self.next = 1;
+            (self.position, self.next) = (self.position + 1, 1);
+            let stamp = stamp(self.position, self.slots.order());
+            self.slots.line(self.position)[0].store(stamp.into(), Relaxed);
         }
-        self.line[self.next].store(word, Relaxed);
+        self.slots.line(self.position)[self.next].store(word, Relaxed);
         self.next += 1;
     }
 
@@ -209,8 +215,13 @@ impl<M: Lines> Payload<'_, M> {
     /// Appends inline data, padded to a whole word.
     #[inline(always)]
     pub fn bytes(&mut self, bytes: &[u8]) {
-        for chunk in bytes.chunks(8) {
-            self.word(word_from(chunk));
+        if (1..=8).contains(&bytes.len()) {
+            return self.word(word_from(bytes));
+        }
+        let (words, rest) = bytes.as_chunks();
+        words.iter().for_each(|&word| self.word(u64::from_le_bytes(word)));
+        if !rest.is_empty() {
+            self.word(word_from(rest));
         }
     }
 }
@@ -230,7 +241,7 @@ pub enum Malformed {
 }
 
 /// The proxy's end. It trusts nothing in the ring, and reads each word once.
-pub struct Consumer<M> {
+pub struct Consumer<M: Lines> {
     memory: RingMemory<M>,
     order: u32,
     position: u64,
@@ -239,7 +250,7 @@ pub struct Consumer<M> {
 impl<M: Lines> Consumer<M> {
     /// Starts at the first slot of `memory`.
     pub fn new(memory: RingMemory<M>) -> Self {
-        Self { order: memory.slots.count().ilog2(), memory, position: 0 }
+        Self { order: memory.slots.order(), memory, position: 0 }
     }
 
     /// The number of slots.

@@ -113,7 +113,7 @@ impl Local for Buffer {
     }
 
     #[inline(always)]
-    fn describe(&self, payload: &mut Payload<'_>) {
+    fn describe(&self, payload: &mut Payload) {
         payload.sge(self.sge());
     }
 
@@ -255,7 +255,7 @@ impl Local for Buffers {
         self.nodes().map(|node| u64::from(node.length)).sum()
     }
 
-    fn describe(&self, payload: &mut Payload<'_>) {
+    fn describe(&self, payload: &mut Payload) {
         self.nodes().for_each(|node| payload.sge(node.sge()));
     }
 

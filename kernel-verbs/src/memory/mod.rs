@@ -27,7 +27,7 @@ mod sealed {
         /// Inline bytes, or else scatter/gather entries.
         fn count(&self) -> u32;
         fn bytes(&self) -> u64;
-        fn describe(&self, payload: &mut Payload<'_>);
+        fn describe(&self, payload: &mut Payload);
         /// Gives up what must outlive the request.
         fn hand_over(self, holder: &mut Holder<'_>);
     }
@@ -68,7 +68,7 @@ impl Local for Inline<'_> {
     }
 
     #[inline(always)]
-    fn describe(&self, payload: &mut Payload<'_>) {
+    fn describe(&self, payload: &mut Payload) {
         payload.bytes(self.0);
     }
 
@@ -94,7 +94,7 @@ macro_rules! tuple_lists {
             }
 
             #[inline(always)]
-            fn describe(&self, payload: &mut Payload<'_>) {
+            fn describe(&self, payload: &mut Payload) {
                 $(self.$index.describe(payload);)*
             }
 
@@ -120,7 +120,7 @@ impl<M: Listable, const N: usize> Local for [M; N] {
         self.iter().map(M::bytes).sum()
     }
 
-    fn describe(&self, payload: &mut Payload<'_>) {
+    fn describe(&self, payload: &mut Payload) {
         self.iter().for_each(|piece| piece.describe(payload));
     }
 

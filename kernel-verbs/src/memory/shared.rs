@@ -69,7 +69,7 @@ impl Local for SharedSlice<'_> {
     }
 
     #[inline(always)]
-    fn describe(&self, payload: &mut Payload<'_>) {
+    fn describe(&self, payload: &mut Payload) {
         payload.sge(self.sge);
     }
 
@@ -96,7 +96,7 @@ macro_rules! local_as_slice {
             }
 
             #[inline(always)]
-            fn describe(&$this, payload: &mut Payload<'_>) {
+            fn describe(&$this, payload: &mut Payload) {
                 $slice.describe(payload);
             }
 

@@ -4,12 +4,13 @@ use super::QueuePair;
 use super::state::{Rts, TakesReceives};
 use super::transport::Supports;
 use crate::memory::Local;
-use crate::raw::Target;
+use crate::raw::{self, Manner, Target};
 use crate::work_queue::Holder;
 use crate::{Buffers, PostError, Refused, Request, Sink, Source};
 
 #[inline(always)]
 pub(crate) fn refuse(error: PostError, memory: impl Local) -> Refused {
+    core::hint::cold_path();
     let mut holder = Holder::for_refusal(Buffers::new());
     memory.hand_over(&mut holder);
     Refused { error, index: 0, buffers: holder.buffers }
@@ -24,7 +25,10 @@ impl<T, S: TakesReceives> Batch<'_, T, S> {
     /// Adds a receive into `memory`.
     #[inline(always)]
     pub fn post_receive(&mut self, id: u64, memory: impl Sink) -> Result<(), Refused> {
-        self.qp.raw.stage_receive(id, memory).map_err(|(error, memory)| refuse(error, memory))
+        self.qp
+            .raw
+            .stage_receive(id, memory, false)
+            .map_err(|(error, memory)| refuse(error, memory))
     }
 }
 
@@ -35,23 +39,31 @@ impl<T> Batch<'_, T, Rts> {
     where
         T: Supports<Op>,
     {
-        let Request { mut head, target, memory, .. } = request;
-        let operands = match target.encode(self.qp.raw.context(), &mut head) {
-            Ok(operands) => operands,
-            Err(error) => return Err(refuse(error, memory)),
-        };
-        self.qp
-            .raw
-            .stage_send(
-                head,
-                operands,
-                memory,
-                true,
-                #[inline(always)]
-                |holder| keep_alive(&target, holder),
-            )
-            .map_err(|(error, memory)| refuse(error, memory))
+        stage(&self.qp.raw, request, false)
     }
+}
+
+#[inline(always)]
+fn stage<Op>(
+    qp: &raw::QueuePair,
+    request: Request<'_, Op, impl Source>,
+    at_once: bool,
+) -> Result<(), Refused> {
+    let Request { mut head, target, memory, .. } = request;
+    let operands = match target.encode(qp.context(), &mut head) {
+        Ok(operands) => operands,
+        Err(error) => return Err(refuse(error, memory)),
+    };
+    let manner = Manner { self_signalling: true, at_once };
+    qp.stage_send(
+        head,
+        operands,
+        memory,
+        manner,
+        #[inline(always)]
+        |holder| keep_alive(&target, holder),
+    )
+    .map_err(|(error, memory)| refuse(error, memory))
 }
 
 #[inline(always)]
@@ -87,7 +99,7 @@ impl<T, S: TakesReceives> QueuePair<T, S> {
     /// Posts a receive into `memory`. On UD its first 40 bytes are for the GRH.
     #[inline(always)]
     pub fn post_receive(&self, id: u64, memory: impl Sink) -> Result<(), Refused> {
-        self.batch().post_receive(id, memory)
+        self.raw.stage_receive(id, memory, true).map_err(|(error, memory)| refuse(error, memory))
     }
 }
 
@@ -98,7 +110,7 @@ impl<T> QueuePair<T, Rts> {
     where
         T: Supports<Op>,
     {
-        self.batch().post(request)
+        stage(&self.raw, request, true)
     }
 
     /// Posts a list, which stops at the first request that is refused. Earlier ones run; the

@@ -1,7 +1,7 @@
 //! Completion queues.
 
 use alloc::rc::Rc;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 use core::sync::atomic::Ordering;
 
 use kernel_verbs_abi::command::{CreateCq, ObjectKind, ResizeCq};
@@ -25,7 +25,7 @@ const FEWEST_SLOTS: u32 = 64;
 pub struct CompletionQueue(Rc<State>);
 
 struct State {
-    ring: RefCell<Consumer<SharedLines>>,
+    ring: Consumer<SharedLines>,
     depth: Cell<u32>,
     armed: Cell<Option<Notify>>,
     object: Object,
@@ -44,7 +44,7 @@ impl CompletionQueue {
             context.call_with(&CreateCq { depth, ring: ring.place }, ring.runs.as_bytes())?;
         let object = Object::new(context, ObjectKind::CQ, handle);
         object.memory.set(Some(ring.pages));
-        let ring = Consumer::new(ring.memory).into();
+        let ring = Consumer::new(ring.memory);
         Ok(Self(Rc::new(State { ring, depth: depth.into(), armed: None.into(), object })))
     }
 
@@ -58,7 +58,7 @@ impl CompletionQueue {
             }
             return Err(error);
         }
-        self.0.ring.replace(Consumer::new(ring.memory));
+        self.0.ring.restart(ring.memory);
         self.0.object.memory.set(Some(ring.pages));
         self.0.depth.set(depth);
         Ok(())
@@ -135,7 +135,7 @@ impl CompletionQueue {
     }
 
     fn take_event(&self, notify: Notify) -> Option<Result<()>> {
-        let ring = self.0.ring.borrow();
+        let ring = &self.0.ring;
         let mut entries = (0..).map_while(|ahead| ring.peek(ahead));
         // What the device holds behind a full ring may be solicited.
         if entries
@@ -156,7 +156,7 @@ impl CompletionQueue {
     #[inline(always)]
     pub(crate) fn take(&self, buffers: &mut Buffers) -> Option<WorkCompletion> {
         loop {
-            let entry = self.0.ring.borrow().take()?;
+            let entry = self.0.ring.take()?;
             if let Some(id) = self.context().0.queues.retire(entry.id(), buffers) {
                 return Some(entry.with_id(id).unpack());
             }
@@ -166,13 +166,13 @@ impl CompletionQueue {
     /// Says why an empty ring would stay empty, and asks for a backlog.
     #[inline(always)]
     pub(crate) fn check_empty(&self) -> Result<()> {
-        let healthy = self.0.ring.borrow().flags().is_empty() && !self.context().link().is_lost();
+        let healthy = self.0.ring.flags().is_empty() && !self.context().link().is_lost();
         if healthy { Ok(()) } else { self.check_trouble() }
     }
 
     #[cold]
     fn check_trouble(&self) -> Result<()> {
-        let (ring, link) = (self.0.ring.borrow(), self.context().link());
+        let (ring, link) = (&self.0.ring, self.context().link());
         let (flags, lost) = (ring.flags(), link.is_lost());
         if ring.peek(0).is_some() {
             return Ok(());
@@ -188,7 +188,7 @@ impl CompletionQueue {
 
     /// Whether a poll would give a completion or an error.
     pub(crate) fn has_news(&self) -> bool {
-        self.0.ring.borrow().peek(0).is_some() || self.check_empty().is_err()
+        self.0.ring.peek(0).is_some() || self.check_empty().is_err()
     }
 
     pub(crate) fn object(&self) -> &Object {

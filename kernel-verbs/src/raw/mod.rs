@@ -28,4 +28,5 @@ pub use post::{BadRequest, Data, RecvWr, SendWr, Target};
 pub use qp::{QpInit, QueuePair};
 pub use receive::SharedReceiveQueue;
 
+pub(crate) use qp::Manner;
 pub(crate) use receive::ReceiveQueue;

@@ -4,7 +4,7 @@
 use kernel_verbs_abi::submission::Head;
 use kernel_verbs_abi::verbs::{Access, Opcode, QpType, SendFlags, Sge};
 
-use super::{MemoryRegion, MemoryWindow, QueuePair, SharedReceiveQueue};
+use super::{Manner, MemoryRegion, MemoryWindow, QueuePair, SharedReceiveQueue};
 use crate::memory::Local;
 use crate::submit::Payload;
 use crate::work_queue::Holder;
@@ -42,7 +42,7 @@ impl Local for Data<'_> {
     }
 
     #[inline(always)]
-    fn describe(&self, payload: &mut Payload<'_>) {
+    fn describe(&self, payload: &mut Payload) {
         match self {
             Self::Registered(sges) => sges.iter().for_each(|&sge| payload.sge(sge)),
             Self::Inline(bytes) => payload.bytes(bytes),
@@ -231,7 +231,9 @@ impl QueuePair {
                 }
                 let mut head = Head { opcode, flags, id, immediate, ..Head::default() };
                 let operands = target.encode(self.context(), &mut head)?;
-                self.stage_send(head, operands, data, false, |_| {}).map_err(|(error, _)| error)?;
+                let manner = Manner { self_signalling: false, at_once: false };
+                self.stage_send(head, operands, data, manner, |_| {})
+                    .map_err(|(error, _)| error)?;
                 if let Target::Window { window, start, .. } = target {
                     window.set_rkey(start.rkey);
                 }
@@ -251,7 +253,7 @@ impl QueuePair {
             list,
             #[inline(always)]
             |request| {
-                self.stage_receive(request.id, Data::Registered(request.sges))
+                self.stage_receive(request.id, Data::Registered(request.sges), false)
                     .map_err(|(error, _)| error)
             },
         )
@@ -271,7 +273,10 @@ impl SharedReceiveQueue {
             #[inline(always)]
             |request| {
                 let data = Data::Registered(request.sges);
-                self.0.receives.stage(self.context(), request.id, data).map_err(|(error, _)| error)
+                self.0
+                    .receives
+                    .stage(self.context(), request.id, data, false)
+                    .map_err(|(error, _)| error)
             },
         )
     }

@@ -43,13 +43,22 @@ impl<'a> QpInit<'a> {
     }
 }
 
+/// How a send is posted.
+#[derive(Clone, Copy)]
+pub(crate) struct Manner {
+    /// A send that would leave the queue full for good is signalled.
+    pub self_signalling: bool,
+    /// It is published, and not left to the end of its list.
+    pub at_once: bool,
+}
+
 /// A queue pair (`ibv_qp`).
 pub struct QueuePair {
     object: Object,
     number: u32,
     pub(super) transport: QpType,
     capacity: QpCapacity,
-    always_set: SendFlags,
+    sq_sig_all: bool,
     /// The last that was asked for. An error shows in completions, and posts then flush.
     state: Cell<QpState>,
     sends: Rc<WorkQueue>,
@@ -91,7 +100,7 @@ impl QueuePair {
             number: created.number,
             transport: init.transport,
             capacity,
-            always_set: if init.sq_sig_all { SendFlags::SIGNALLED } else { SendFlags::empty() },
+            sq_sig_all: init.sq_sig_all,
             state: QpState::RESET.into(),
             sends: context.0.queues.add(Shape { depth: capacity.max_send_wr, pins, shared: false }),
             receives: init.srq.is_none().then(|| {
@@ -185,31 +194,33 @@ impl QueuePair {
         Ok(self.queues().flat_map(|queue| context.queues.remove(queue)).collect())
     }
 
-    /// Writes a send to the ring, or gives `memory` back. `head` has the user's identifier. With
-    /// `self_signalling`, a send that would leave the queue full for good is signalled.
+    /// Writes a send to the ring, or gives `memory` back. `head` has the user's identifier.
     #[inline(always)]
     pub(crate) fn stage_send<M: Local>(
         &self,
         mut head: Head,
         operands: [u64; 2],
         memory: M,
-        self_signalling: bool,
+        manner: Manner,
         pin: impl FnOnce(&mut Holder<'_>),
     ) -> Result<(), (PostError, M)> {
-        let submitter = &self.context().0.submitter;
-        head.flags = head.flags.difference(SendFlags::INLINE).union(self.always_set);
+        let (submitter, sends) = (&self.context().0.submitter, &*self.sends);
         head.flags.set(SendFlags::INLINE, memory.is_inline());
         (head.count, head.queue) = (memory.count(), self.object.handle());
-        if let Err(error) =
-            self.check_send(&head, &memory).and_then(|()| submitter.reserve(head.slots()))
-        {
-            return Err((error, memory));
-        }
-        if self_signalling && self.sends.settle_signal(head.flags.contains(SendFlags::SIGNALLED)) {
-            head.flags.insert(SendFlags::SIGNALLED);
-        }
-        let user_id = core::mem::replace(&mut head.id, self.sends.next_id(false));
-        submitter.ring.stage(
+        let checked =
+            self.check_send(&head, &memory).and_then(|()| submitter.reserve(head.slots()));
+        let sequence = match checked.and_then(|()| sends.next(false)) {
+            Ok(sequence) => sequence,
+            Err(error) => return Err((error, memory)),
+        };
+        let wanted = head.flags.contains(SendFlags::SIGNALLED) || self.sq_sig_all;
+        let signalled =
+            if manner.self_signalling { sends.settle_signal(sequence, wanted) } else { wanted };
+        head.flags.set(SendFlags::SIGNALLED, signalled);
+        let user_id = core::mem::replace(&mut head.id, sends.id(sequence));
+
+        // The proxy can start on it while the books are kept.
+        submitter.ring.write(
             &head,
             #[inline(always)]
             |payload| {
@@ -219,9 +230,11 @@ impl QueuePair {
                 }
                 memory.describe(payload);
             },
+            manner.at_once,
         );
-        self.sends.push(
+        sends.push(
             false,
+            sequence,
             user_id,
             #[inline(always)]
             |holder| {
@@ -229,6 +242,9 @@ impl QueuePair {
                 memory.hand_over(holder);
             },
         );
+        if manner.at_once {
+            submitter.announce();
+        }
         Ok(())
     }
 
@@ -254,16 +270,21 @@ impl QueuePair {
         {
             return Err(PostError::BadAtomic);
         }
-        self.sends.check_credit(false)
+        Ok(())
     }
 
     /// Writes a receive to the ring, or gives `memory` back.
     #[inline(always)]
-    pub(crate) fn stage_receive<M: Local>(&self, id: u64, memory: M) -> Result<(), (PostError, M)> {
+    pub(crate) fn stage_receive<M: Local>(
+        &self,
+        id: u64,
+        memory: M,
+        at_once: bool,
+    ) -> Result<(), (PostError, M)> {
         match (&self.receives, self.state.get()) {
             (None, _) => Err((PostError::UsesSharedQueue, memory)),
             (_, state) if !state.takes_receives() => Err((PostError::WrongState(state), memory)),
-            (Some(receives), _) => receives.stage(self.context(), id, memory),
+            (Some(receives), _) => receives.stage(self.context(), id, memory, at_once),
         }
     }
 }

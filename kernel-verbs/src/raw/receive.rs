@@ -32,34 +32,37 @@ impl<const SHARED: bool> ReceiveQueue<SHARED> {
         context: &Context,
         id: u64,
         memory: M,
+        at_once: bool,
     ) -> Result<(), (PostError, M)> {
-        let submitter = &context.0.submitter;
-        let head = Head {
-            opcode: if SHARED { SHARED_RECEIVE } else { RECEIVE },
-            count: memory.count(),
-            queue: self.owner,
-            id: self.queue.next_id(SHARED),
-            ..Head::default()
-        };
+        let (submitter, queue) = (&context.0.submitter, &*self.queue);
+        let opcode = if SHARED { SHARED_RECEIVE } else { RECEIVE };
+        let mut head = Head { opcode, count: memory.count(), queue: self.owner, ..Head::default() };
         let checked = if head.count > self.max_sge {
             Err(PostError::TooManyEntries { count: head.count, max: self.max_sge })
         } else {
-            self.queue.check_credit(SHARED).and_then(|()| submitter.reserve(head.slots()))
+            submitter.reserve(head.slots()).and_then(|()| queue.next(SHARED))
         };
-        if let Err(error) = checked {
-            return Err((error, memory));
-        }
-        submitter.ring.stage(
+        let sequence = match checked {
+            Ok(sequence) => sequence,
+            Err(error) => return Err((error, memory)),
+        };
+        head.id = queue.id(sequence);
+        submitter.ring.write(
             &head,
             #[inline(always)]
             |payload| memory.describe(payload),
+            at_once,
         );
-        self.queue.push(
+        queue.push(
             SHARED,
+            sequence,
             id,
             #[inline(always)]
             |holder| memory.hand_over(holder),
         );
+        if at_once {
+            submitter.announce();
+        }
         Ok(())
     }
 }

@@ -11,9 +11,9 @@ use kernel_verbs::{Completion, CompletionQueue};
 
 use crate::bench::Bench;
 use crate::end::End;
-use crate::failure::{Result, fail};
+use crate::failure::Result;
 use crate::pattern::{self, Expected};
-use crate::post::{Message, RECEIVE, Shape, place_of_receive};
+use crate::post::{Known, Message, Nothing, RECEIVE, Shape, place_of_receive};
 use crate::run::Traffic;
 use crate::settings::{CACHE_LINE, CYCLE_BYTES};
 use crate::statistics::Peak;
@@ -143,10 +143,6 @@ impl<'a> Flow<'a> {
         }
     }
 
-    pub fn size(&self) -> usize {
-        self.shape.size
-    }
-
     pub fn longest_pause(&self) -> Duration {
         self.pacer
             .as_ref()
@@ -189,7 +185,7 @@ impl<'a> Flow<'a> {
             for (index, lane) in self.lanes.iter_mut().enumerate() {
                 lane.receives_to_post = count - now;
                 let offsets = (0..self.cycle).step_by(self.stride).cycle().take(now as usize);
-                self.end.post_receives(index, &self.shape, offsets)?;
+                self.end.post_receives::<Nothing>(index, self.shape, offsets)?;
             }
         }
         Ok(())
@@ -246,50 +242,62 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// Posts a list on the lane whose turn it is.
+    /// Posts a list on the lane whose turn it is, or as many as it can if no other lane waits.
     #[inline(always)]
-    fn post(&mut self) -> Result<bool> {
+    fn post<K: Known>(&mut self) -> Result<bool> {
         let Some(&index) = self.ready.front() else { return Ok(false) };
-        let mut lane = self.lanes[index];
-        let count = self.next_list(&lane);
-        if self.pacer.as_mut().is_some_and(|pacer| !pacer.admit(count, self.settings.burst_size)) {
+        let (mut lane, shape, end) = (self.lanes[index], self.shape.given::<K>(), self.end);
+        let (stride, cycle, last, moderation) =
+            (self.stride, self.cycle, self.round.end, self.settings.cq_moderation);
+        let (before, count, alone) =
+            (lane.posted, self.next_list(&lane), K::IS_PLAIN && self.ready.len() == 1);
+        if !K::IS_PLAIN
+            && self
+                .pacer
+                .as_mut()
+                .is_some_and(|pacer| !pacer.admit(count, self.settings.burst_size))
+        {
             return Ok(false);
         }
         self.peak.before_post(self.posted, || Instant::now().ticks());
-        self.posted += u64::from(count);
-        self.end.post(
-            &self.end.lanes[index],
-            &self.shape,
-            count,
-            #[inline(always)]
-            || {
-                let (number, offset) = (lane.posted, lane.offset);
-                lane.posted += 1;
-                lane.offset =
-                    if offset + self.stride == self.cycle { 0 } else { offset + self.stride };
-                lane.unsignalled += 1;
-                let signalled = lane.unsignalled == self.settings.cq_moderation
-                    || lane.posted == self.round.end;
-                if signalled {
-                    lane.unsignalled = 0;
-                }
-                let (local, remote) = match self.shape.verb {
-                    _ if self.pattern.is_none() => {
-                        (if self.shape.inline { 0 } else { offset }, offset)
+        let (verifies, sender) = (!K::IS_PLAIN && self.pattern.is_some(), &end.lanes[index]);
+
+        let stop = last.min(lane.completed + u64::from(self.settings.tx_depth));
+        loop {
+            sender.post::<K>(
+                shape,
+                &end.inline,
+                count,
+                #[inline(always)]
+                || {
+                    let (number, offset) = (lane.posted, lane.offset);
+                    lane.posted += 1;
+                    lane.offset = if offset + stride == cycle { 0 } else { offset + stride };
+                    lane.unsignalled += 1;
+                    let signalled = lane.unsignalled == moderation || lane.posted == last;
+                    if signalled {
+                        lane.unsignalled = 0;
                     }
-                    Verb::Send | Verb::Write => (pattern::shift(index, number), offset),
-                    Verb::Read => (offset, pattern::shift(index, number)),
-                    Verb::Atomic => (offset, 0),
-                };
-                Message {
-                    id: lane.posted << LANE_BITS | index as u64,
-                    local,
-                    remote,
-                    number,
-                    signalled,
-                }
-            },
-        )?;
+                    let (local, remote) = match shape.verb {
+                        _ if !verifies => (if shape.inline { 0 } else { offset }, offset),
+                        Verb::Send | Verb::Write => (pattern::shift(index, number), offset),
+                        Verb::Read => (offset, pattern::shift(index, number)),
+                        Verb::Atomic => (offset, 0),
+                    };
+                    Message {
+                        id: lane.posted << LANE_BITS | index as u64,
+                        local,
+                        remote,
+                        number,
+                        signalled,
+                    }
+                },
+            )?;
+            if !alone || lane.posted + u64::from(count) > stop {
+                break;
+            }
+        }
+        self.posted += lane.posted - before;
         lane.is_ready = self.next_list(&lane) > 0;
         self.lanes[index] = lane;
         if !lane.is_ready {
@@ -314,15 +322,12 @@ impl<'a> Flow<'a> {
 
     /// Returns whether another receive is to take its place.
     #[inline(always)]
-    fn complete_receive(&mut self, completion: &Completion) -> Result<bool> {
-        let (Shape { size, header, .. }, (index, offset)) =
-            (self.shape, place_of_receive(completion.id));
-        if completion.byte_len as usize != header + size {
-            let length = (completion.byte_len as usize).saturating_sub(header);
-            fail!("a message of {length} bytes came, not of {size}: give both ends the same size");
-        }
+    fn complete_receive<K: Known>(&mut self, completion: &Completion) -> Result<bool> {
+        let (shape @ Shape { size, header, .. }, (index, offset)) =
+            (self.shape.given::<K>(), place_of_receive(completion.id));
+        shape.check_length(completion)?;
         self.done.receives += 1;
-        if let Some(pattern) = self.pattern {
+        if let Some(pattern) = self.pattern.filter(|_| !K::IS_PLAIN) {
             // A shared queue's receive may have been posted for another lane.
             let (lane, area) =
                 (self.lanes_by_qp[&completion.qp_number], &self.end.lanes[index].exposed);
@@ -344,11 +349,11 @@ impl<'a> Flow<'a> {
 
 impl Traffic for Flow<'_> {
     #[inline(always)]
-    fn step(&mut self) -> Result<bool> {
-        let mut stepped = false;
+    fn step<K: Known>(&mut self) -> Result<bool> {
+        let (mut stepped, shape) = (false, self.shape.given::<K>());
         // The bound lets an end with many QPs attend to its completions, and the other end too.
         for _ in 0..self.settings.tx_depth {
-            if !self.post()? {
+            if !self.post::<K>()? {
                 break;
             }
             stepped = true;
@@ -363,9 +368,9 @@ impl Traffic for Flow<'_> {
             #[inline(always)]
             |completion| -> Result<()> {
                 let completion = completion.check()?;
-                if completion.id & RECEIVE == 0 {
+                if shape.verb != Verb::Send || completion.id & RECEIVE == 0 {
                     self.complete_sends(completion.id);
-                } else if self.complete_receive(&completion)? {
+                } else if self.complete_receive::<K>(&completion)? {
                     // There is room for every completion of a poll.
                     let _ = spent.push(place_of_receive(completion.id));
                 }
@@ -373,12 +378,15 @@ impl Traffic for Flow<'_> {
             },
         )?;
         for places in spent.chunk_by(|one, other| one.0 == other.0) {
-            end.post_receives(places[0].0, &self.shape, places.iter().map(|place| place.1))?;
+            end.post_receives::<K>(places[0].0, shape, places.iter().map(|place| place.1))?;
         }
         Ok(stepped || polled > 0)
     }
 
-    #[inline(always)]
+    fn shape(&self) -> Shape {
+        self.shape
+    }
+
     fn is_done(&self) -> bool {
         self.done.sends >= self.wanted.sends && self.done.receives >= self.wanted.receives
     }

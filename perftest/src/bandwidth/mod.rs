@@ -13,9 +13,9 @@ use crate::end::End;
 use crate::failure::{Result, unless_stopped};
 use crate::peer::Summary;
 use crate::report::{BandwidthRow, Rates, Record, Window};
-use crate::run::Run;
+use crate::run::{Run, Traffic};
 
-pub(crate) fn measure(bench: &Bench<'_>, ends: &mut [End]) -> Result<()> {
+pub(crate) fn measure(bench: &Bench<'_>, ends: &[End]) -> Result<()> {
     let settings = &bench.settings;
     let (end, two_sided) = (&ends[0], settings.verb == Verb::Send);
     let passive = !two_sided && !ends.iter().any(|end| settings.initiates(end.is_client));
@@ -123,7 +123,8 @@ fn row_of(bench: &Bench<'_>, window: Option<Window>, flows: &[Flow<'_>]) -> Opti
     let mut senders = flows.iter().filter_map(Flow::sent);
     let local = senders.next().unwrap_or(flows[0].received());
     let remote = senders.next().or(settings.bidirectional.then(|| flows[0].received()));
-    let window = Window { bytes: flows[0].size() as u64, iterations: local.messages, ..window };
+    let window =
+        Window { bytes: flows[0].shape().size as u64, iterations: local.messages, ..window };
     Some(BandwidthRow {
         window,
         local: rates(local),

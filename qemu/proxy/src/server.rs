@@ -123,6 +123,7 @@ impl Proxy {
                 self.review_spin(now);
             }
             if busy {
+                self.policy.note_work(now - last_work);
                 last_work = now;
             }
             let sleeps = !busy && now - last_work >= self.policy.spin.proxy;
@@ -142,7 +143,10 @@ impl Proxy {
     /// Gives each guest its share. Returns whether there was anything to do.
     #[inline(always)]
     fn turn(&mut self) -> bool {
-        let mut busy = self.for_each_guest(Guest::take_requests);
+        let mut busy = self.for_each_guest(
+            #[inline(always)]
+            |guest, host| guest.take_requests(host),
+        );
         self.host.device.progress(&mut self.progress);
         busy |= std::mem::take(&mut self.progress.busy);
 
@@ -165,7 +169,10 @@ impl Proxy {
                 .into_iter()
                 .for_each(|event| self.route(event));
         }
-        self.for_each_guest(Guest::give_results) | busy
+        self.for_each_guest(
+            #[inline(always)]
+            |guest, host| guest.give_results(host),
+        ) | busy
     }
 
     #[inline(always)]

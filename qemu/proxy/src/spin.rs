@@ -10,6 +10,12 @@ const WITHOUT_A_CORE_FOR_THE_PROXY: Duration = Duration::from_micros(50);
 /// How often the busy guests are counted.
 pub(crate) const REVIEW_PERIOD: Duration = Duration::from_millis(10);
 
+/// Two spinners that another process has pushed onto one core make one step for each spin that runs
+/// out. This many of those in a period, for so many periods on end, stop the spinning for a while.
+const STALLS: u32 = 4;
+const STALLED_PERIODS: u32 = 4;
+const BACK_OFF: Duration = Duration::from_millis(500);
+
 /// How long each side spins before it sleeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Spin {
@@ -20,6 +26,9 @@ pub(crate) struct Spin {
 pub(crate) struct Policy {
     fixed: Option<Duration>,
     cores: usize,
+    stalls: u32,
+    stalled_periods: u32,
+    spins_from: Instant,
     pub reviewed: Instant,
     pub spin: Spin,
 }
@@ -28,13 +37,28 @@ impl Policy {
     pub fn new(fixed: Option<Duration>) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let spin = Spin { proxy: Duration::ZERO, guests: Duration::ZERO };
-        Self { fixed, cores, reviewed: Instant::now(), spin }
+        let now = Instant::now();
+        Self { fixed, cores, stalls: 0, stalled_periods: 0, spins_from: now, reviewed: now, spin }
+    }
+
+    /// Notes that work has come after this `pause`.
+    #[inline]
+    pub fn note_work(&mut self, pause: Duration) {
+        self.stalls += u32::from(pause >= WITH_A_CORE_EACH);
     }
 
     pub fn review(&mut self, now: Instant, busy_guests: usize) {
-        self.reviewed = now;
+        let periods = ((now - self.reviewed).as_micros() / REVIEW_PERIOD.as_micros()).max(1);
+        let stalled = u128::from(std::mem::take(&mut self.stalls)) >= u128::from(STALLS) * periods
+            && !self.spin.proxy.is_zero();
+        (self.reviewed, self.stalled_periods) =
+            (now, if stalled { self.stalled_periods + 1 } else { 0 });
+        if self.stalled_periods == STALLED_PERIODS {
+            self.spins_from = now + BACK_OFF;
+        }
         let (proxy, guests) = match self.fixed {
             Some(fixed) => (fixed, fixed),
+            None if now < self.spins_from => (Duration::ZERO, Duration::ZERO),
             None if busy_guests.max(1) < self.cores => (WITH_A_CORE_EACH, WITH_A_CORE_EACH),
             None if busy_guests == self.cores && self.cores > 1 => {
                 (Duration::ZERO, WITHOUT_A_CORE_FOR_THE_PROXY)

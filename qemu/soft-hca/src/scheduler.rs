@@ -15,6 +15,8 @@ use crate::queues::{Qp, QueuedSend, Wait};
 
 /// What one guest copies before the next has its turn: a few microseconds.
 const BYTES_PER_TURN: usize = 128 << 10;
+/// Longer copies are faster, and with one context open they keep nobody else waiting.
+const BYTES_PER_LONE_TURN: usize = 1 << 20;
 /// A request costs about as much as copying this.
 pub const REQUEST_COST: usize = 1 << 10;
 /// Messages up to this length run inside the post.
@@ -295,12 +297,13 @@ impl SoftHca {
     }
 
     fn run(&mut self, id: QpId) {
-        let mut budget = BYTES_PER_TURN;
+        let share = if self.contexts.len() > 1 { BYTES_PER_TURN } else { BYTES_PER_LONE_TURN };
+        let mut budget = share;
         while budget > 0 && Self::can_run(self.qp(id)) {
             let Some(send) = self.qp(id).sends.pop_front() else { break };
             let (length, copied) = (length_of(send.data()) as usize, self.qp(id).head.copied);
             // A whole share at least, so that a message is not cut up more than it must be.
-            let chunk = copied..length.min(copied + BYTES_PER_TURN);
+            let chunk = copied..length.min(copied + share);
             let cost = chunk.len() + REQUEST_COST;
             let attempt = if length as u64 > MAX_MESSAGE_BYTES {
                 Attempt::Finished(WcStatus::LOCAL_LENGTH_ERROR)
