@@ -47,7 +47,8 @@ pub struct Port {
 }
 
 impl Port {
-    /// The way to the port that has `lid` and `gid`. RoCE and multicast get a GRH.
+    /// The way to the port that has `lid` and `gid`. RoCE and multicast get a GRH. The service level
+    /// and the rate are those of the preloaded path, if there is one.
     pub fn address_of(&self, lid: u16, gid: Gid) -> AddressAttr {
         AddressAttr {
             dgid: gid,
@@ -56,7 +57,7 @@ impl Port {
             sgid_index: self.gid_index,
             hop_limit: u8::MAX,
             port: self.number,
-            ..AddressAttr::default()
+            ..self.cached_path(lid).unwrap_or_default().address
         }
     }
 

@@ -142,6 +142,11 @@ impl CompletionQueue {
         self.0.resize(depth)
     }
 
+    /// The context that it belongs to.
+    pub fn context(&self) -> &Context {
+        self.0.context()
+    }
+
     /// The depth that was asked for.
     pub fn depth(&self) -> u32 {
         self.0.depth()

@@ -5,6 +5,7 @@ use alloc::string::String;
 use kernel_verbs_abi::verbs::{Errno, Opcode, QpState, QpType, WcStatus};
 
 use crate::Buffers;
+use crate::cm::ConnectError;
 
 /// The result of a verb.
 pub type Result<T, E = Error> = core::result::Result<T, E>;
@@ -17,7 +18,7 @@ pub enum Error {
     #[error("{verb} failed with {errno:?}: {hint}")]
     #[non_exhaustive]
     Verb {
-        /// The verb, as libibverbs names it without `ibv_`.
+        /// The verb, as libibverbs names it without `ibv_`, or as librdmacm does.
         verb: &'static str,
         /// The kind of failure. What the device lacks is `EOPNOTSUPP`.
         errno: Errno,
@@ -36,6 +37,9 @@ pub enum Error {
         /// Its queue pair.
         qp_number: u32,
     },
+    /// A connection by address was not made, or has ended.
+    #[error(transparent)]
+    Connect(#[from] ConnectError),
     /// The deadline passed.
     #[error("the deadline passed")]
     TimedOut,

@@ -28,6 +28,7 @@
 //! | get memory | [`Buffer`] (exclusive), [`SharedBuffer`] (read-only), [`Region`] (remotely accessible) |
 //! | post | [`QueuePair`], [`Request`], [`SharedReceiveQueue`] |
 //! | complete | [`CompletionQueue`], [`Completion`] |
+//! | connect by address | [`cm`], [`Port::resolve`] |
 //! | write C-style verbs | [`raw`] |
 //! | run on another kernel | [`Platform`], [`attach`] |
 //!
@@ -39,6 +40,7 @@
 extern crate alloc;
 
 mod address;
+pub mod cm;
 mod context;
 mod cq;
 mod error;
@@ -48,6 +50,7 @@ mod link;
 mod memory;
 mod object;
 mod pages;
+mod path;
 mod pd;
 mod platform;
 mod qp;
@@ -73,6 +76,7 @@ pub use memory::{
     Buffer, Buffers, Inline, MemoryWindow, Region, RegionSlice, SharedBuffer, SharedSlice, Sink,
     Source,
 };
+pub use path::Path;
 pub use pd::ProtectionDomain;
 pub use platform::Platform;
 pub use qp::{Batch, Connection, QpConfig, QueuePair, RC, UC, UD, state, transport};

@@ -8,7 +8,7 @@ use core::sync::atomic::{AtomicBool, AtomicU64};
 use core::time::Duration;
 
 use kernel_verbs_abi::command::{Command, Hello, tail_offset};
-use kernel_verbs_abi::mailbox::{Call, DataPath, Mailbox, REASON_BYTES};
+use kernel_verbs_abi::mailbox::{BODY_BYTES, Call, DataPath, Mailbox, REASON_BYTES};
 use kernel_verbs_abi::sleep::{Activity, Sleeper};
 use kernel_verbs_abi::verbs::Errno;
 use kernel_verbs_abi::{Handle, VERSION};
@@ -142,6 +142,10 @@ impl Link {
         tail: &[u8],
         reply_tail: &mut [u8],
     ) -> Result<(C::Reply, usize)> {
+        if tail_offset::<C>() + tail.len() > BODY_BYTES {
+            let hint = format!("{} bytes do not fit a hypercall", tail.len());
+            return Err(Error::verb(C::VERB.phrase(), Errno::EINVAL, hint));
+        }
         let mut sequence = loop {
             match self.sequence.try_lock() {
                 Some(sequence) => break sequence,
@@ -186,6 +190,11 @@ impl Link {
         }
     }
 
+    /// Rises whenever the proxy has news that no completion brings.
+    pub fn notices(&self) -> u64 {
+        self.mailbox.notices().load(SeqCst)
+    }
+
     /// Repeats `attempt` after each notice from the proxy, for as long as it fails with `EAGAIN`.
     pub fn retry_on_notice<T>(
         &self,
@@ -194,14 +203,14 @@ impl Link {
     ) -> Result<T> {
         let deadline = deadline.instant();
         loop {
-            let seen = self.mailbox.notices().load(SeqCst);
+            let seen = self.notices();
             match attempt() {
                 Err(error) if error.errno() == Some(Errno::EAGAIN) => {}
                 outcome => return outcome,
             }
             Patience::new(self, Activity::NOTICE, deadline.into())
                 .without_spinning()
-                .until(|| (self.mailbox.notices().load(SeqCst) != seen).then_some(()))?;
+                .until(|| (self.notices() != seen).then_some(()))?;
         }
     }
 }

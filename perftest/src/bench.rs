@@ -3,15 +3,18 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
+use kernel_verbs::cm::Terms;
 use kernel_verbs::time::ticks_per_second;
 use kernel_verbs::{Context, DeviceFeatures, LinkLayer, Port};
 
 use crate::end::{End, Unconnected};
 use crate::failure::{Result, fail, unless_stopped};
+use crate::line::Line;
+use crate::manager::Manager;
 use crate::pattern::Pattern;
 use crate::peer::Peer;
 use crate::report::{Connected, Record};
-use crate::{Failure, Key, Kind, MAX_SIZE, Role, Settings, Transport, Verb};
+use crate::{CUT_OFF, Failure, Key, Kind, MAX_SIZE, Role, Settings, Transport, Verb};
 
 /// How long `--verify` looks again at a WRITE that may land out of order, or after its completion.
 const LANDING_TIME: Duration = Duration::from_secs(2);
@@ -68,14 +71,35 @@ impl Bench<'_> {
 
     fn connect(&mut self, port: &Port) -> Result<Vec<End>> {
         let uses_gid = self.settings.has_gid_index || port.attr.link_layer == LinkLayer::ETHERNET;
+        let manager = self
+            .settings
+            .rdma_cm
+            .then(|| Manager::new(&self.context, port, &self.settings))
+            .transpose()?;
         if self.settings.role != Role::Both {
-            self.peer = Some(Peer::meet(&mut self.settings, uses_gid)?);
+            self.report(
+                manager
+                    .as_ref()
+                    .filter(|manager| !manager.is_client())
+                    .map(|_| Record::Listening(())),
+            );
+            let line = manager.as_ref().map_or_else(Line::over_tcp, Line::over_queues)?;
+            self.peer = Some(Peer::meet(line, &mut self.settings, uses_gid)?);
             self.check_peer()?;
         }
         let settings = &self.settings;
         let new_end =
             |client| Unconnected::new(&self.context, port, settings, client, self.pattern.as_ref());
-        let ends = settings.clients().into_iter().map(new_end).collect::<Result<Vec<_>>>()?;
+        let mut ends = settings.clients().into_iter().map(new_end).collect::<Result<Vec<_>>>()?;
+        match &manager {
+            Some(manager) => self.connect_by_address(manager, &mut ends)?,
+            None => {
+                for end in &mut ends {
+                    (0..settings.qps).try_for_each(|_| end.add_lane(settings))?;
+                }
+            }
+        }
+
         let ours: Vec<_> = ends.iter().map(Unconnected::keys).collect();
 
         let swap_all = |peer: &Peer| {
@@ -90,8 +114,10 @@ impl Bench<'_> {
                 alloc::vec![swap_all(peer)?]
             }
         };
-        let ends =
-            ends.into_iter().zip(&theirs).map(|(end, theirs)| end.connect(port, settings, theirs));
+        if settings.is_cut_off {
+            fail!("{CUT_OFF}");
+        }
+        let ends = ends.into_iter().zip(&theirs).map(|(end, theirs)| end.connect(settings, theirs));
         let ends = ends.collect::<Result<Vec<_>>>()?;
         if let Some(peer) = &self.peer {
             if settings.verb == Verb::Send {
@@ -104,7 +130,9 @@ impl Bench<'_> {
         let connected = Connected {
             ticks_per_second: ticks_per_second(),
             gid: port.gid,
-            mtu: settings.mtu,
+            mtu: ends[0].path.0.bytes(),
+            sl: ends[0].path.1,
+            reserved: [0; 7],
             link_layer: port.attr.link_layer,
             gid_index: port.gid_index,
             uses_gid: uses_gid.into(),
@@ -115,6 +143,26 @@ impl Bench<'_> {
         self.report(addresses.chain([Record::Connected(connected)]));
         self.peer.iter_mut().for_each(|peer| peer.patient = true);
         Ok(ends)
+    }
+
+    fn connect_by_address(&self, manager: &Manager, ends: &mut [Unconnected]) -> Result<()> {
+        let (settings, mut terms) = (&self.settings, Terms::default());
+        (terms.responder_resources, terms.initiator_depth) =
+            (settings.outstanding_reads, settings.outstanding_reads);
+        (terms.retry_count, terms.timeout) = (settings.retry_count, Some(settings.qp_timeout));
+        let barrier =
+            || self.peer.iter().try_for_each(|peer| peer.swap_key(&Key::default()).map(drop));
+        barrier()?;
+        for _ in 0..settings.qps {
+            let connections = match &*ends {
+                [first, second] => manager.join(&terms, [first.new_qp(), second.new_qp()])?.into(),
+                _ => alloc::vec![manager.further_connection(&terms, || ends[0].new_qp())?],
+            };
+            for (end, connection) in ends.iter_mut().zip(connections) {
+                end.add_connected_lane(settings, connection)?;
+            }
+        }
+        barrier()
     }
 
     fn check_peer(&mut self) -> Result<()> {

@@ -4,11 +4,12 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::net::Ipv6Addr;
 
+use kernel_verbs::cm::Channel;
 use kernel_verbs::state::Init;
 use kernel_verbs::time::Instant;
 use kernel_verbs::*;
 
-use crate::failure::Result;
+use crate::failure::{Result, fail};
 use crate::pattern::{Pattern, SHIFTS};
 use crate::{Key, MAX_INLINE, Settings, Transport, Verb};
 
@@ -23,6 +24,10 @@ pub(crate) struct End {
     pub lanes: Vec<Lane>,
     /// What inline messages are taken from, in place of a lane's local area.
     pub inline: InlineBytes,
+    /// The MTU and the service level in effect.
+    pub path: (Mtu, u8),
+    /// With `-R`, what keeps the lanes connected.
+    channels: Vec<Channel>,
 }
 
 /// One QP with its memory.
@@ -52,13 +57,20 @@ pub(crate) struct Area {
 pub(crate) struct Unconnected {
     end: End,
     pd: ProtectionDomain,
-    lanes: Vec<(NewQp, Area, Area, Key)>,
+    port: Port,
+    access: Access,
+    capacity: QpCapacity,
+    /// Each lane's local area, and the one that it exposes.
+    areas: Vec<(Area, Area)>,
+    qps: Vec<(NewQp, Key)>,
 }
 
-pub(crate) enum NewQp {
+enum NewQp {
     Rc(QueuePair<RC, Init>),
     Uc(QueuePair<UC, Init>),
     Ud(QueuePair<UD>),
+    /// The connection manager has connected it.
+    Ready(QueuePair<RC>),
 }
 
 /// The group on which an end receives: its GID and LID.
@@ -129,64 +141,107 @@ impl Unconnected {
             inline.iter_mut().zip(pattern).for_each(|(place, byte)| *place = *byte);
         }
 
-        let mut config = QpConfig::new(&cq);
-        config.srq = srq.as_ref();
-        config.capacity = QpCapacity {
+        let capacity = QpCapacity {
             max_send_wr: tx_depth,
             max_recv_wr: rx_depth.max(1),
+            max_send_sge: 1,
+            max_recv_sge: 1,
             max_inline_data: settings.inline_size,
-            ..config.capacity
         };
-        let mut lanes = Vec::new();
-        for (local, exposed) in local.into_iter().zip(exposed) {
-            let qp = match settings.transport {
-                Transport::Rc => NewQp::Rc(pd.create_qp::<RC>(&config)?.init(port, access)?),
-                Transport::Uc => NewQp::Uc(pd.create_qp::<UC>(&config)?.init(port, access)?),
-                Transport::Ud => NewQp::Ud(pd.create_qp::<UD>(&config)?.activate(port, QKEY)?),
-            };
-            let qpn = match &qp {
-                NewQp::Rc(qp) => qp.number(),
-                NewQp::Uc(qp) => qp.number(),
-                NewQp::Ud(qp) => qp.number(),
-            };
-            let Remote { address, rkey } = exposed.region.remote(exposed.start);
-            let psn = (Instant::now().ticks().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32;
-            let outstanding_reads = settings.outstanding_reads.into();
-            lanes.push((
-                qp,
-                local,
-                exposed,
-                Key {
-                    address,
-                    gid: port.gid,
-                    rkey,
-                    qpn,
-                    psn,
-                    lid: port.attr.lid,
-                    outstanding_reads,
-                },
-            ));
+        let (lanes, channels, path, qps) = Default::default();
+        let end = End { is_client, cq, srq, lanes, inline, path, channels };
+        Ok(Self {
+            end,
+            pd,
+            port: *port,
+            access,
+            capacity,
+            areas: local.into_iter().zip(exposed).collect(),
+            qps,
+        })
+    }
+
+    fn create_qp<T: transport::Transport>(
+        &self,
+    ) -> kernel_verbs::Result<QueuePair<T, state::Reset>> {
+        let mut config = QpConfig::new(&self.end.cq);
+        (config.srq, config.capacity) = (self.end.srq.as_ref(), self.capacity);
+        self.pd.create_qp(&config)
+    }
+
+    pub fn new_qp<T: transport::Connected>(&self) -> kernel_verbs::Result<QueuePair<T, Init>> {
+        self.create_qp()?.init(&self.port, self.access)
+    }
+
+    /// Gives the next lane a queue pair, which is to be connected by its key.
+    pub fn add_lane(&mut self, settings: &Settings) -> Result<()> {
+        let (qpn, qp) = match settings.transport {
+            Transport::Rc => self.new_qp().map(|qp| (qp.number(), NewQp::Rc(qp))),
+            Transport::Uc => self.new_qp().map(|qp| (qp.number(), NewQp::Uc(qp))),
+            Transport::Ud => {
+                self.create_qp()?.activate(&self.port, QKEY).map(|qp| (qp.number(), NewQp::Ud(qp)))
+            }
+        }?;
+        let psn = (Instant::now().ticks().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32;
+        self.qps.push((qp, self.next_key(settings, qpn, psn)));
+        Ok(())
+    }
+
+    /// Gives the next lane a queue pair that the connection manager has connected.
+    pub fn add_connected_lane(
+        &mut self,
+        settings: &Settings,
+        (qp, channel): (QueuePair<RC>, Channel),
+    ) -> Result<()> {
+        let attr = qp.query()?;
+        self.end.path = (attr.path_mtu, attr.address.sl);
+        self.end.channels.push(channel);
+        let key = self.next_key(settings, qp.number(), attr.sq_psn);
+        self.qps.push((NewQp::Ready(qp), key));
+        Ok(())
+    }
+
+    fn next_key(&self, settings: &Settings, qpn: u32, psn: u32) -> Key {
+        let (exposed, outstanding_reads) =
+            (&self.areas[self.qps.len()].1, settings.outstanding_reads.into());
+        let Remote { address, rkey } = exposed.region.remote(exposed.start);
+        Key {
+            address,
+            gid: self.port.gid,
+            rkey,
+            qpn,
+            psn,
+            lid: self.port.attr.lid,
+            outstanding_reads,
         }
-        Ok(Self { end: End { is_client, cq, srq, lanes: Vec::new(), inline }, pd, lanes })
     }
 
     pub fn keys(&self) -> Vec<Key> {
-        self.lanes.iter().map(|lane| lane.3).collect()
+        self.qps.iter().map(|qp| qp.1).collect()
     }
 
-    pub fn connect(self, port: &Port, settings: &Settings, peers: &[Key]) -> Result<End> {
-        let Self { mut end, pd, lanes } = self;
+    pub fn connect(self, settings: &Settings, peers: &[Key]) -> Result<End> {
+        let Self { mut end, pd, ref port, areas, qps, .. } = self;
         let most_reads = pd.context().device().max_qp_init_rd_atom.min(u8::MAX.into());
-        for ((qp, local, exposed, ours), &theirs) in lanes.into_iter().zip(peers) {
+        for (((qp, ours), (local, exposed)), &theirs) in qps.into_iter().zip(areas).zip(peers) {
             let (gid, lid) =
                 if settings.multicast { group(!end.is_client) } else { (theirs.gid, theirs.lid) };
             let mut address = port.address_of(lid, gid);
             address.is_global |= u8::from(settings.has_gid_index);
-            (address.sl, address.traffic_class, address.static_rate) =
-                (settings.sl, settings.traffic_class, settings.static_rate);
+            address.traffic_class = settings.traffic_class;
+            if settings.has_sl {
+                address.sl = settings.sl;
+            }
+            if settings.static_rate != 0 {
+                address.static_rate = settings.static_rate;
+            }
 
             let mut connection = Connection::new(port, address, theirs.qpn);
-            connection.mtu = Mtu::from_bytes(settings.mtu).unwrap_or(connection.mtu);
+            let agreed = Mtu::from_bytes(settings.mtu).unwrap_or(connection.mtu);
+            connection.mtu = if settings.has_mtu { agreed } else { agreed.min(connection.mtu) };
+            if !settings.rdma_cm {
+                end.path = (connection.mtu, address.sl);
+            }
             (connection.sq_psn, connection.rq_psn) = (ours.psn, theirs.psn);
             (connection.timeout, connection.retry_count) =
                 (settings.qp_timeout, settings.retry_count);
@@ -194,6 +249,14 @@ impl Unconnected {
                 most_reads.min(theirs.outstanding_reads.min(ours.outstanding_reads).into()) as u8;
             connection.max_dest_rd_atomic = settings.outstanding_reads;
             let qp = match qp {
+                NewQp::Ud(_) if settings.size > connection.mtu.bytes() => {
+                    fail!(
+                        "a UD message of {} bytes is over the route data's MTU: give -m {}",
+                        settings.size,
+                        connection.mtu
+                    )
+                }
+                NewQp::Ready(qp) => Qp::Rc(qp),
                 NewQp::Rc(qp) => Qp::Rc(qp.connect(&connection)?),
                 NewQp::Uc(qp) => Qp::Uc(qp.connect(&connection)?),
                 NewQp::Ud(qp) if settings.multicast => {

@@ -3,6 +3,7 @@
 use core::fmt::Write;
 
 use kernel_verbs::Gid;
+use zerocopy::network_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 const SHORT_BYTES: usize = 59;
@@ -59,6 +60,48 @@ impl Key {
             *byte = next()?.try_into().ok()?;
         }
         Some(key)
+    }
+}
+
+/// The same record as the connection manager's line carries it: perftest's `pingpong_dest`.
+#[derive(Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct BinaryKey {
+    lid: U32,
+    outstanding_reads: U32,
+    qpn: U32,
+    psn: U32,
+    rkey: U32,
+    _padding: U32,
+    address: U64,
+    gid: Gid,
+    _srq_and_gid_index: U64,
+}
+
+impl From<Key> for BinaryKey {
+    fn from(Key { address, gid, rkey, qpn, psn, lid, outstanding_reads }: Key) -> Self {
+        let [lid, outstanding_reads, qpn, psn, rkey] =
+            [lid.into(), outstanding_reads.into(), qpn, psn, rkey].map(U32::new);
+        Self {
+            lid,
+            outstanding_reads,
+            qpn,
+            psn,
+            rkey,
+            address: address.into(),
+            gid,
+            ..Self::default()
+        }
+    }
+}
+
+impl From<BinaryKey> for Key {
+    fn from(
+        BinaryKey { address, gid, rkey, qpn, psn, lid, outstanding_reads, .. }: BinaryKey,
+    ) -> Self {
+        let [rkey, qpn, psn] = [rkey, qpn, psn].map(U32::get);
+        let [lid, outstanding_reads] = [lid, outstanding_reads].map(|field| field.get() as u16);
+        Self { address: address.get(), gid, rkey, qpn, psn, lid, outstanding_reads }
     }
 }
 

@@ -5,7 +5,8 @@
 //! | to follow | read |
 //! |---|---|
 //! | the order of a run, which is stock perftest's | `bench`, then `latency` or `bandwidth` |
-//! | what is said to the peer | `peer`, `key` |
+//! | what is said to the peer | `peer`, `key`, and `line` for how it travels |
+//! | connecting with `-R` | `manager` |
 //! | one end's verbs | `end`, `post` |
 //! | waiting, and the measured window | `run` |
 //! | the figures | `statistics` |
@@ -19,6 +20,8 @@ mod end;
 mod failure;
 mod key;
 mod latency;
+mod line;
+mod manager;
 mod pattern;
 mod peer;
 mod post;
@@ -29,7 +32,9 @@ mod statistics;
 
 pub use failure::Failure;
 pub use key::Key;
-pub use settings::{AtomicKind, Kind, MAX_INLINE, MAX_SIZE, Role, Settings, Transport, Verb};
+pub use settings::{
+    AtomicKind, CUT_OFF, Kind, MAX_INLINE, MAX_SIZE, Role, SERVER_NAME, Settings, Transport, Verb,
+};
 pub use statistics::EXACT_SAMPLES;
 
 /// Runs the latency benchmark that the encoded `settings` describe, and writes its records to `out`.

@@ -4,12 +4,14 @@
 use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
-use core::time::Duration;
 
 use kernel_verbs::time::Instant;
-use kernel_verbs::{Error, Mtu, Stream, stop_requested};
+use kernel_verbs::{Error, Mtu, stop_requested};
+use zerocopy::IntoBytes;
 
 use crate::failure::{Result, fail};
+use crate::key::BinaryKey;
+use crate::line::{LONGEST_RECORD, Line, SETUP_TIMEOUT};
 use crate::report::{Rates, bandwidth};
 use crate::settings::{CACHE_LINE, CYCLE_BYTES};
 use crate::{Key, Settings};
@@ -17,13 +19,9 @@ use crate::{Key, Settings};
 /// Stock perftest reads the number before the zero byte, which spares us its newer negotiation.
 const VERSION: &[u8; 16] = b"6.06\0univerbs 1\0";
 const OLDEST_STOCK_VERSION: f64 = 5.7;
-const TERMS_BYTES: usize = 512;
-const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
-/// How soon a wait for the peer notices Ctrl-C.
-const SLICE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Peer {
-    stream: Stream,
+    line: Line,
     pub is_stock: bool,
     with_gid: bool,
     /// The traffic has begun, so the peer may take any time to reach its next step.
@@ -38,15 +36,9 @@ pub(crate) struct Summary {
 }
 
 impl Peer {
-    /// Waits for the peer, and settles the MTU with it.
-    pub fn meet(settings: &mut Settings, with_gid: bool) -> Result<Self> {
-        let stream = loop {
-            match Stream::open(0, SLICE) {
-                Err(Error::TimedOut) if !stop_requested() => {}
-                outcome => break outcome?,
-            }
-        };
-        let mut peer = Self { stream, is_stock: true, with_gid, patient: false };
+    /// Greets the peer, and settles the MTU with it.
+    pub fn meet(line: Line, settings: &mut Settings, with_gid: bool) -> Result<Self> {
+        let mut peer = Self { line, is_stock: true, with_gid, patient: false };
         let version = peer.swap(*VERSION)?;
         peer.is_stock = version != *VERSION;
         let number = version
@@ -104,7 +96,7 @@ impl Peer {
             ("--latency_gap", settings.latency_gap_us.to_string()),
             ("--verify", switch(settings.verify)),
         ];
-        let mut record = [0; TERMS_BYTES];
+        let mut record = [0; LONGEST_RECORD];
         let text: String = terms.iter().map(|(_, value)| format!("{value}\n")).collect();
         record[..text.len()].copy_from_slice(text.as_bytes());
         let theirs = self.swap(record)?;
@@ -121,7 +113,7 @@ impl Peer {
     }
 
     pub fn has_left(&self) -> bool {
-        self.stream.peer_has_closed()
+        self.line.peer_has_left()
     }
 
     pub fn swap<const N: usize>(&self, mut record: [u8; N]) -> Result<[u8; N]> {
@@ -129,32 +121,51 @@ impl Peer {
     }
 
     fn swap_in_place(&self, record: &mut [u8]) -> Result<()> {
-        let phase = if self.patient { "before the run had ended" } else { "during set-up" };
+        let ours = record.to_vec();
+        let write = || self.line.write(&ours).or_else(|error| self.explain(Some(error)));
+        if self.line.writes_first() {
+            write().and_then(|()| self.fill(record))
+        } else {
+            self.fill(record).and_then(|()| write())
+        }
+    }
+
+    fn fill(&self, record: &mut [u8]) -> Result<()> {
         let (began, mut filled) = (Instant::now(), 0);
-        let mut outcome = self.stream.write_all(record, SETUP_TIMEOUT);
-        while outcome.is_ok() && filled < record.len() {
-            match self.stream.read(&mut record[filled..], SLICE) {
-                Ok(0) => fail!(
-                    "the peer closed the connection {phase}: see its output, and give both ends the same flags"
-                ),
+        while filled < record.len() {
+            match self.line.read(&mut record[filled..]) {
+                Ok(0) => return self.explain(None),
                 Ok(count) => filled += count,
                 Err(Error::TimedOut)
                     if !stop_requested() && (self.patient || began.elapsed() < SETUP_TIMEOUT) => {}
-                Err(error) => outcome = Err(error),
+                Err(error) => return self.explain(Some(error)),
             }
         }
-        match outcome {
-            Err(Error::TimedOut) => fail!(
+        Ok(())
+    }
+
+    /// Fails with what an error on the line means, or its end.
+    fn explain(&self, error: Option<Error>) -> Result<()> {
+        let phase = if self.patient { "before the run had ended" } else { "during set-up" };
+        match error {
+            None => fail!(
+                "the peer closed the connection {phase}: see its output, and give both ends the same flags"
+            ),
+            Some(Error::TimedOut) => fail!(
                 "the peer has said nothing for {SETUP_TIMEOUT:?}: give both ends the same flags"
             ),
-            Err(error @ Error::Verb { .. }) => {
+            Some(error @ Error::Verb { .. }) => {
                 fail!("the peer closed the connection {phase} ({error})")
             }
-            outcome => Ok(outcome?),
+            Some(error) => Err(error.into()),
         }
     }
 
     pub fn swap_key(&self, ours: &Key) -> Result<Key> {
+        if matches!(self.line, Line::Queues(_)) {
+            let mut record = BinaryKey::from(*ours);
+            return self.swap_in_place(record.as_mut_bytes()).map(|()| record.into());
+        }
         let mut record = ours.encode(self.with_gid);
         self.swap_in_place(&mut record)?;
         match Key::decode(&record) {
@@ -179,11 +190,9 @@ impl Peer {
         Ok(Summary { bytes, iterations, rates: Rates { peak, average: rate } })
     }
 
-    /// Nobody reads the last word, but stock perftest fails if it cannot write its own.
     pub fn part(&self) {
         if self.is_stock {
-            let _ = self.stream.write_all(b"done\0", SLICE);
-            let _ = self.stream.read_exact(&mut [0; 5], SETUP_TIMEOUT);
+            self.line.linger();
         }
     }
 }

@@ -15,7 +15,7 @@ pub struct Connected {
     pub ticks_per_second: u64,
     /// The source GID.
     pub gid: Gid,
-    /// The smaller of the two ends' MTUs.
+    /// The path MTU.
     pub mtu: u32,
     /// The port's link layer.
     pub link_layer: LinkLayer,
@@ -25,6 +25,10 @@ pub struct Connected {
     pub uses_gid: u8,
     /// Nonzero if the peer is stock perftest.
     pub stock_peer: u8,
+    /// The service level.
+    pub sl: u8,
+    /// Zero.
+    pub reserved: [u8; 7],
 }
 
 /// What both kinds of row say about their measured window. NaN stands for "not measured".
@@ -129,6 +133,8 @@ records! {
     6 Latency(LatencyRow),
     /// A size, or a period of an endless run, is done.
     7 Bandwidth(BandwidthRow),
+    /// The connection manager listens for the client.
+    8 Listening(()),
 }
 
 #[cfg(test)]

@@ -14,6 +14,11 @@ pub const MAX_SIZE: u32 = 1 << 21;
 /// The most inline bytes, as in perftest.
 pub const MAX_INLINE: u32 = 912;
 
+/// The name under which the connection manager knows the server's address.
+pub const SERVER_NAME: &str = "server";
+/// What is wrong if [`Settings::is_cut_off`].
+pub const CUT_OFF: &str = "this soft0 belongs to one command, and reaches no other: pick an HCA with -d, \
+    or start `univerbs proxy` and give both ends --proxy";
 /// Small messages step through this much memory, as perftest's do.
 pub(crate) const CYCLE_BYTES: usize = 4096;
 pub(crate) const CACHE_LINE: usize = 64;
@@ -74,6 +79,7 @@ pub struct Settings {
     pub burst_size: u32,
     pub latency_gap_us: u32,
     pub pkey_index: u16,
+    pub server_port: u16,
     pub kind: Kind,
     pub verb: Verb,
     pub transport: Transport,
@@ -82,6 +88,8 @@ pub struct Settings {
     pub port: u8,
     pub has_gid_index: bool,
     pub gid_index: u8,
+    /// Without it, the service level is that of the preloaded path.
+    pub has_sl: bool,
     pub sl: u8,
     pub qp_timeout: u8,
     pub retry_count: u8,
@@ -104,7 +112,13 @@ pub struct Settings {
     pub list_samples: bool,
     pub unsorted: bool,
     pub rdma_cm: bool,
-    pub reserved: u8,
+    /// The server was started along with this end, and may not listen yet.
+    pub awaits_server: bool,
+    /// Without it, the preloaded path may lower the MTU.
+    pub has_mtu: bool,
+    /// The peer is elsewhere, and the device is a soft0 that only this guest uses.
+    pub is_cut_off: bool,
+    pub reserved: [u8; 3],
 }
 
 impl Settings {

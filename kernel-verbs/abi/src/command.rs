@@ -3,6 +3,9 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Handle;
+use crate::addressing::{
+    CmEvent, CmListen, CmNextEvent, CmQpAttr, CmResolve, CmStep, PathRecord, QpChange, ResolvePath,
+};
 use crate::verbs::{
     Access, AddressAttr, DeviceAttr, EventKind, Gid, GidEntry, PortAttr, QpAttr, QpAttrMask,
     QpCapacity, QpType, SrqAttr,
@@ -68,6 +71,12 @@ commands! {
     READ_STREAM = 26, "read_stream", ReadStream -> ();
     WRITE_STREAM = 27, "write_stream", WriteStream -> u32;
     CLOSE_STREAM = 28, "close_stream", CloseStream -> ();
+    CM_RESOLVE = 29, "rdma_resolve_addr", CmResolve -> Handle;
+    CM_LISTEN = 30, "rdma_listen", CmListen -> Handle;
+    CM_QP_ATTR = 31, "rdma_init_qp_attr", CmQpAttr -> QpChange;
+    CM_STEP = 32, "rdma_cm", CmStep -> ();
+    CM_NEXT_EVENT = 33, "rdma_get_cm_event", CmNextEvent -> CmEvent;
+    RESOLVE_PATH = 34, "resolve_path", ResolvePath -> PathRecord;
 }
 
 wire_enum! {
@@ -82,6 +91,7 @@ wire_enum! {
         SRQ = 7, "shared receive queue";
         AH = 8, "address handle";
         PORT = 9, "port";
+        CM_ID = 10, "connection or listener";
     }
 }
 

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`verbs`] | the vocabulary of verbs: attributes, flags, completions, events |
 //! | [`mailbox`] | the shared page: version, status, and one hypercall at a time |
-//! | [`command`] | the hypercalls and their replies |
+//! | [`command`], [`addressing`] | the hypercalls and their replies |
 //! | [`submission`], [`completion`] | the rings of the data path |
 //! | [`sleep`] | how a side goes to sleep without losing a wake-up |
 //! | [`shared`] | access to memory that the other side may write at any moment |
@@ -16,6 +16,7 @@
 #[macro_use]
 mod macros;
 
+pub mod addressing;
 pub mod command;
 pub mod completion;
 pub mod mailbox;

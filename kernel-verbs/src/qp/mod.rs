@@ -9,6 +9,7 @@ use kernel_verbs_abi::verbs::{Errno, Gid, QpAttr, QpAttrMask, QpCapacity, QpStat
 
 pub use post::Batch;
 pub(crate) use post::refuse;
+pub(crate) use setup::SHORT_RNR_TIMER;
 pub use setup::{Connection, QpConfig};
 pub use transport::{RC, UC, UD};
 
@@ -87,12 +88,12 @@ pub mod state {
 ///
 /// A step of the set-up that fails destroys it.
 pub struct QueuePair<T, S = state::Rts> {
-    raw: raw::QueuePair,
+    pub(crate) raw: raw::QueuePair,
     marker: PhantomData<(T, S)>,
 }
 
 impl<T, S> QueuePair<T, S> {
-    fn new(raw: raw::QueuePair) -> Self {
+    pub(crate) fn new(raw: raw::QueuePair) -> Self {
         Self { raw, marker: PhantomData }
     }
 

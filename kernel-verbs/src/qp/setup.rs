@@ -9,6 +9,9 @@ use super::transport::{Connected, Transport};
 use super::{QueuePair, UD};
 use crate::{CompletionQueue, Port, ProtectionDomain, Result, SharedReceiveQueue, raw};
 
+/// The code of 0.64 ms.
+pub(crate) const SHORT_RNR_TIMER: u8 = 12;
+
 /// What a queue pair is made of. Start from [`new`](Self::new), and change fields.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
@@ -70,20 +73,20 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// A connection from `port` to queue pair `dest_qpn` at `address`. It has the port's MTU,
+    /// A connection from `port` to queue pair `dest_qpn` at `address`. It has the path's MTU,
     /// sequence numbers from 0, 7 retries of 67 ms, endless retries of 0.64 ms while the peer has no
     /// receive, and 4 outstanding READs.
     pub fn new(port: &Port, address: AddressAttr, dest_qpn: u32) -> Self {
         Self {
             address,
             dest_qpn,
-            mtu: port.attr.active_mtu,
+            mtu: port.mtu_to(&address),
             rq_psn: 0,
             sq_psn: 0,
             timeout: 14,
             retry_count: 7,
             rnr_retry: 7,
-            min_rnr_timer: 12,
+            min_rnr_timer: SHORT_RNR_TIMER,
             max_rd_atomic: 4,
             max_dest_rd_atomic: 4,
         }

@@ -158,6 +158,10 @@ impl QueuePair {
         self.release().map(drop)
     }
 
+    pub(crate) fn handle(&self) -> Handle {
+        self.object.handle()
+    }
+
     fn membership(&self, gid: Gid, lid: u16) -> Membership {
         Membership { qp: self.object.handle(), gid, lid, reserved: 0 }
     }

@@ -9,7 +9,7 @@ use univerbs_proxy::device::{
 };
 
 use crate::ffi::verbs::{ibv_async_event, ibv_cq, ibv_qp, ibv_srq, ibv_wc};
-use crate::{Context, HostHca, convert, live};
+use crate::{Context, HostHca, connections, convert, live};
 
 const QUEUES_PER_TURN: usize = 16;
 /// About a millisecond of turns.
@@ -177,6 +177,10 @@ impl HostHca {
             return;
         };
         for source in sources {
+            if source.data.u64() == connections::EVENT_SOURCE {
+                (0..EVENTS_PER_COLLECTION).take_while(|_| self.take_cm_event()).for_each(drop);
+                continue;
+            }
             let (id, asynchronous) =
                 (ContextId((source.data.u64() >> 1) as u32), source.data.u64() & 1 == 1);
             let context = live(&self.contexts, id.0);

@@ -71,7 +71,7 @@ pub fn port(attr: &ibv_port_attr) -> PortAttr {
         active_width: attr.active_width,
         active_speed: attr.active_speed,
         physical_state: attr.phys_state,
-        reserved: 0,
+        has_paths: 0,
     }
 }
 

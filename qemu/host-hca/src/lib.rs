@@ -5,10 +5,12 @@
 //! | the control verbs | `verbs`, with `convert` for their attributes |
 //! | a post | `post` |
 //! | a completion, and when a queue is polled or armed | `completions` |
-//! | what is declared of libibverbs | `ffi` |
+//! | connecting by address | `connections` |
+//! | what is declared of libibverbs and librdmacm | `ffi` |
 #![allow(unsafe_code, reason = "nearly every function here calls C")]
 
 mod completions;
+mod connections;
 mod convert;
 mod ffi;
 mod post;
@@ -28,6 +30,7 @@ use univerbs_proxy::device::{
 };
 
 use crate::completions::Cq;
+use crate::connections::Connections;
 use crate::ffi::verbs::*;
 use crate::post::Scratch;
 
@@ -47,12 +50,13 @@ pub struct HostHca {
     qps: Slab<Qp>,
     srqs: Slab<*mut ibv_srq>,
     ahs: Slab<*mut ibv_ah>,
+    connections: Connections,
     /// The CQs that are polled on every turn. All others are armed.
     watched: VecDeque<CqId>,
     ready: Vec<Cookie>,
     events: Vec<Event>,
     events_per_ack: u32,
-    /// An epoll set of every context's two event descriptors.
+    /// An epoll set of every context's two event descriptors, and the connection manager's.
     event_source: OwnedFd,
     scratch: Scratch,
     _list: DeviceList,
@@ -154,6 +158,7 @@ impl HostHca {
             qps: Slab::default(),
             srqs: Slab::default(),
             ahs: Slab::default(),
+            connections: Connections::default(),
             watched: VecDeque::new(),
             ready: Vec::new(),
             events: Vec::new(),

@@ -4,12 +4,13 @@ use std::process::{Command, Stdio};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use univerbs_proxy::device::*;
 
+use crate::ffi::cm;
 use crate::ffi::verbs::{self, *};
 use crate::{EVENTS_PER_ACK, HostHca};
 
 /// Whether a C compiler agrees with every claim, given the real headers.
 fn headers_agree(claims: &[String]) -> bool {
-    let mut source = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
+    let mut source = String::from("#include <stddef.h>\n#include <rdma/rdma_cma.h>\n");
     claims.iter().for_each(|claim| source += &format!("_Static_assert({claim}, \"\");\n"));
     let mut compiler = Command::new("cc")
         .args(["-fsyntax-only", "-xc", "-"])
@@ -22,7 +23,7 @@ fn headers_agree(claims: &[String]) -> bool {
 
 #[test]
 fn declarations_match_the_real_headers() {
-    let mut claims = verbs::layout_claims();
+    let mut claims = [verbs::layout_claims(), cm::layout_claims()].concat();
     let union = std::mem::offset_of!(ibv_send_wr, wr);
     let members = [
         ("rdma.rkey", 8),
@@ -42,6 +43,10 @@ fn declarations_match_the_real_headers() {
         "offsetof(struct ibv_sge, lkey)" std::mem::offset_of!(Sge, lkey),
         "offsetof(struct ibv_qp_cap, max_send_sge)" std::mem::offset_of!(QpCapacity, max_send_sge),
         "offsetof(struct ibv_srq_attr, srq_limit)" std::mem::offset_of!(SrqAttr, limit),
+        "RDMA_PS_TCP" cm::RDMA_PS_TCP,
+        "RDMA_CM_EVENT_ADDR_RESOLVED" cm::RDMA_CM_EVENT_ADDR_RESOLVED,
+        "RDMA_CM_EVENT_CONNECT_RESPONSE" CmEventKind::CONNECT_RESPONSE.0,
+        "RDMA_CM_EVENT_DEVICE_REMOVAL" CmEventKind::DEVICE_REMOVAL.0,
         "IBV_MW_TYPE_2" IBV_MW_TYPE_2,
         "IBV_SRQ_LIMIT" IBV_SRQ_LIMIT,
         "IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B" IBV_DEVICE_MEM_WINDOW_TYPE_2,

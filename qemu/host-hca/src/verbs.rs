@@ -115,7 +115,12 @@ impl Device for HostHca {
             + self.mrs.len()
             + self.mws.len()
             + self.ahs.len()
+            + self.connections.ids.len()
             + queues
+    }
+
+    fn connections(&mut self) -> &mut dyn ConnectionManager {
+        self
     }
 
     fn open(&mut self, _: GuestId) -> Result<ContextId> {

@@ -5,10 +5,14 @@ mod bench;
 mod boot;
 mod devices;
 mod doctor;
+mod grants;
 mod host;
 mod manual;
 mod options;
 mod plot;
+mod preload;
+mod rates;
+mod resolve;
 mod run;
 mod sandbox;
 mod service;
@@ -56,7 +60,7 @@ enum Command {
     /// Measure bandwidth, as ib_send_bw, ib_write_bw, ib_read_bw and ib_atomic_bw do
     #[command(after_help = bench::BANDWIDTH_EXAMPLES, mut_args = bench::hide_for(Kind::Bandwidth))]
     Bw(Box<bench::Flags>),
-    /// Boot an image built on hermit-app
+    /// Boot an image built on hermit-app, or on Hermit OS
     Run(run::Flags),
     /// List the RDMA devices, with their ports and GIDs
     Devices(devices::Flags),
@@ -64,6 +68,8 @@ enum Command {
     Doctor,
     /// Serve one device to many guests, or ask such a service what it is doing
     Proxy(service::Flags),
+    /// Look a path up in OpenSM's path record dump, as a guest would
+    Resolve(resolve::Flags),
     /// Draw saved results as an SVG chart
     Plot(plot::Flags),
     /// Write the man pages and shell completions to a directory
@@ -79,6 +85,7 @@ fn main() -> ExitCode {
         Command::Devices(flags) => devices::main(&flags).map(|()| 0),
         Command::Doctor => doctor::main(),
         Command::Proxy(flags) => service::main(&flags).map(|()| 0),
+        Command::Resolve(flags) => resolve::main(&flags).map(|()| 0),
         Command::Plot(flags) => plot::main(&flags).map(|()| 0),
         Command::Manual(flags) => manual::main(&flags).map(|()| 0),
     };

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use hermit_app_abi::{LARGE_PAGE_BYTES, MAX_RAM_BYTES};
 
+use crate::preload::Files;
+
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Guest options")]
 pub struct Options {
@@ -35,6 +37,8 @@ pub struct Options {
     /// How long guest and proxy spin before they sleep [default: by the number of free cores]
     #[arg(long, value_name = "MICROSECONDS", conflicts_with = "proxy")]
     pub spin: Option<u32>,
+    #[command(flatten)]
+    pub preload: Files,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

@@ -7,13 +7,14 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::boot::{self, Audience, Image, Plan};
+use crate::grants::{Address, parse_address};
 use crate::host::Host;
 use crate::options::Options;
 use crate::sockets;
 
 #[derive(Args)]
 pub struct Flags {
-    /// An ELF file built on hermit-app
+    /// An ELF file built on hermit-app, or on Hermit OS
     image: PathBuf,
 
     /// What the guest's `args()` gives
@@ -27,6 +28,12 @@ pub struct Flags {
     /// Grant the guest a TCP connection. These streams follow the listening ones
     #[arg(long, value_name = "HOST:PORT")]
     connect: Vec<String>,
+    /// Let the guest's connection manager listen at this address, on this port or any
+    #[arg(long, value_name = "ADDRESS[:PORT]", value_parser = parse_address)]
+    cm_listen: Vec<Address>,
+    /// Let the guest's connection manager connect to this host, on this port or any
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = parse_address)]
+    cm_connect: Vec<Address>,
 
     #[command(flatten)]
     options: Options,
@@ -46,7 +53,14 @@ pub fn main(flags: Flags) -> Result<u8> {
     let listeners = flags.listen.iter().map(|address| sockets::listen(address, address));
     let streams =
         listeners.chain(flags.connect.iter().map(|address| sockets::connect(address, address)));
+    let listening = flags.cm_listen.iter().map(|address| address.grant(true));
+    let grants = listening.chain(flags.cm_connect.iter().map(|address| address.grant(false)));
     let name = flags.image.file_name().unwrap_or_default().to_string_lossy().into();
-    let plan = Plan { name, arguments: flags.arguments, streams: streams.collect::<Result<_>>()? };
+    let plan = Plan {
+        name,
+        arguments: flags.arguments,
+        streams: streams.collect::<Result<_>>()?,
+        grants: grants.collect::<Result<_>>()?,
+    };
     boot::run(&flags.options, host, &image, vec![plan], &mut Terminal)
 }

@@ -13,10 +13,13 @@ use rustix::net::{
 };
 use zerocopy::FromBytes;
 
+use crate::CacheEntry;
 use crate::device::Description;
 use crate::mapping::Mapped;
-use crate::protocol::{self, Reply, Request, Segment, Status};
+use crate::protocol::{self, Grant, PortAddress, Reply, Request, Segment, Status};
 
+/// Even with every byte of their names escaped, this many fit a message.
+const ENTRIES_PER_MESSAGE: usize = 400;
 const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// What the proxy needs to know about a guest.
@@ -31,17 +34,19 @@ pub struct GuestSpec<'a> {
     pub data_path: DataPath,
     /// The connected or listening sockets that it may use.
     pub streams: &'a [OwnedFd],
+    /// The addresses that it may use with the connection manager.
+    pub grants: Vec<Grant>,
 }
 
 impl<'a> GuestSpec<'a> {
-    /// A guest that is granted no socket.
+    /// A guest that is granted no socket and no address.
     pub fn new(
         name: &'a str,
         ram: BorrowedFd<'a>,
         segments: Vec<Segment>,
         data_path: DataPath,
     ) -> Self {
-        Self { name, ram, segments, data_path, streams: &[] }
+        Self { name, ram, segments, data_path, streams: &[], grants: Vec::new() }
     }
 }
 
@@ -85,10 +90,12 @@ impl Connection {
 
     /// Attaches a guest, which the proxy serves until the result is dropped.
     pub fn attach(self, guest: GuestSpec<'_>) -> io::Result<Attachment> {
-        let GuestSpec { name, ram, segments, data_path, streams } = guest;
+        let GuestSpec { name, ram, segments, data_path, streams, grants } = guest;
         let fds: Vec<_> = [ram].into_iter().chain(streams.iter().map(AsFd::as_fd)).collect();
-        let (_, fds) = self
-            .ask(&Request::Attach { name: name.into(), segments, data_path: data_path.0 }, &fds)?;
+        let (_, fds) = self.ask(
+            &Request::Attach { name: name.into(), segments, data_path: data_path.0, grants },
+            &fds,
+        )?;
         let [mailbox, doorbell, interrupt]: [OwnedFd; 3] =
             fds.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
         Ok(Attachment {
@@ -96,7 +103,7 @@ impl Connection {
             mailbox,
             doorbell,
             interrupt,
-            socket: self.0,
+            connection: self,
         })
     }
 
@@ -121,12 +128,30 @@ pub struct Attachment {
     pub doorbell: OwnedFd,
     /// The eventfd that wakes the guest.
     pub interrupt: OwnedFd,
-    /// Becomes readable when the proxy has detached the guest, or has died.
-    pub socket: OwnedFd,
+    connection: Connection,
     view: Mapped<Mailbox>,
 }
 
 impl Attachment {
+    /// Becomes readable when the proxy has detached the guest, or has died.
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.connection.0.as_fd()
+    }
+
+    /// The guest's InfiniBand ports.
+    pub fn ports(&self) -> io::Result<Vec<PortAddress>> {
+        match self.connection.ask(&Request::Ports, &[])? {
+            (Reply::Ports(ports), _) => Ok(ports),
+            _ => Err(io::ErrorKind::InvalidData.into()),
+        }
+    }
+
+    /// Adds to the guest's path cache.
+    pub fn preload(&self, entries: &[CacheEntry]) -> io::Result<()> {
+        let send = |part: &[CacheEntry]| self.connection.ask(&Request::Preload(part.into()), &[]);
+        entries.chunks(ENTRIES_PER_MESSAGE).try_for_each(|part| send(part).map(drop))
+    }
+
     /// Asks the guest to finish.
     pub fn request_stop(&self) {
         self.view.view.stop_requested().store(1, SeqCst);

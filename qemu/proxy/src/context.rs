@@ -8,7 +8,7 @@ use kernel_verbs_abi::shared::SharedLines;
 use kernel_verbs_abi::submission::Consumer;
 
 use crate::device::{
-    AhId, ContextId, Cookie, Errno, Error, Gid, MrId, MwId, PdId, QpCapacity, QpId, QpState,
+    AhId, CmId, ContextId, Cookie, Errno, Error, Gid, MrId, MwId, PdId, QpCapacity, QpId, QpState,
     QpType, Result, SrqId,
 };
 use crate::handles::{Handles, INDEX_BITS, MAX_HANDLES};
@@ -72,10 +72,12 @@ pub(crate) enum Body {
     Qp(Qp),
     Srq { id: SrqId, max_sge: u32 },
     Ah(AhId),
+    Cm { id: CmId, listens: bool },
 }
 
 pub(crate) struct Qp {
     pub id: QpId,
+    pub number: u32,
     pub transport: QpType,
     /// The last that the guest asked for.
     pub state: QpState,
@@ -94,6 +96,7 @@ impl Body {
             Self::Qp(_) => ObjectKind::QP,
             Self::Srq { .. } => ObjectKind::SRQ,
             Self::Ah(_) => ObjectKind::AH,
+            Self::Cm { .. } => ObjectKind::CM_ID,
         }
     }
 }
@@ -119,6 +122,7 @@ impl Context {
         cq: CQ, Body::Cq(relay) => relay, &mut Relay;
         qp: QP, Body::Qp(qp) => qp, &mut Qp;
         srq: SRQ, Body::Srq { id, .. } => *id, SrqId;
+        cm: CM_ID, Body::Cm { id, listens } => (*id, *listens), (CmId, bool);
     }
 
     pub fn queue_event(&mut self, event: Event) {

@@ -20,7 +20,7 @@ use crate::relay::COMPLETIONS_PER_POLL;
 use crate::sessions::Poller;
 use crate::streams::Stream;
 use crate::submit::{REQUESTS_PER_TURN, Staging};
-use crate::{Traffic, control};
+use crate::{Grant, PathCache, Traffic, control};
 
 /// After this many turns every request that preceded a call has been taken.
 const TURNS_TO_DRAIN: usize = MAX_SLOTS as usize / REQUESTS_PER_TURN;
@@ -53,6 +53,8 @@ pub(crate) struct Guest {
     pub interrupt: OwnedFd,
     pub ram: Ram,
     pub streams: Vec<Stream>,
+    pub grants: Vec<Grant>,
+    pub paths: PathCache,
     pub contexts: Handles<Context>,
     pub greeted: bool,
     pub usage: Usage,

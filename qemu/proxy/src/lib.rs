@@ -6,6 +6,7 @@
 //! | a request, from the ring to the device | `submit` |
 //! | a completion, from the device to the ring | `relay` |
 //! | a hypercall | `guest`, then `control` |
+//! | the path cache | `paths` |
 //! | how a guest comes and goes | [`client`], `sessions` |
 //! | what a device must do | [`device`] |
 
@@ -16,6 +17,7 @@ pub mod device;
 mod guest;
 mod handles;
 mod mapping;
+mod paths;
 mod protocol;
 mod quota;
 mod ram;
@@ -28,7 +30,8 @@ mod streams;
 mod submit;
 
 pub use kernel_verbs_abi::mailbox::DataPath;
-pub use protocol::{GuestStatus, Segment, Status, Traffic};
+pub use paths::{CacheEntry, MAX_CACHE_ENTRIES, MAX_HOST_BYTES, PathCache, parse_lid};
+pub use protocol::{Grant, GuestStatus, PortAddress, Segment, Status, Traffic};
 pub use quota::Quotas;
 pub use server::{Config, Proxy};
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::net::{IpAddr, Ipv6Addr};
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use kernel_verbs_abi::command::MAX_STREAMS;
@@ -13,7 +14,7 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::Quotas;
+use crate::{CacheEntry, Quotas};
 
 const MAX_MESSAGE_BYTES: usize = 200 << 10;
 const MAX_DESCRIPTORS: usize = MAX_STREAMS + 1;
@@ -29,6 +30,30 @@ pub struct Segment {
     pub length: u64,
 }
 
+/// An address that a guest may use with the connection manager.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Grant {
+    /// What the guest may call it, besides by its number.
+    pub name: String,
+    /// The address.
+    pub ip: IpAddr,
+    /// The only port, or any.
+    pub port: Option<u16>,
+    /// Whether it is to listen at, or else to connect to.
+    pub listens: bool,
+}
+
+/// One of a guest's InfiniBand ports.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PortAddress {
+    /// Its number, from 1.
+    pub number: u8,
+    /// Its base LID.
+    pub lid: u16,
+    /// Its GID 0.
+    pub gid: Ipv6Addr,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
@@ -37,9 +62,14 @@ pub(crate) enum Request {
         name: String,
         segments: Vec<Segment>,
         data_path: u32,
+        grants: Vec<Grant>,
     },
     Status,
     Describe,
+    /// For an attached guest: asks for its InfiniBand ports.
+    Ports,
+    /// For an attached guest: adds to its path cache.
+    Preload(Vec<CacheEntry>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -53,6 +83,8 @@ pub(crate) enum Reply {
         device: Vec<u8>,
         ports: Vec<Vec<u8>>,
     },
+    Ports(Vec<PortAddress>),
+    Preloaded,
     Refused(String),
 }
 

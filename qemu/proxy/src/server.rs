@@ -206,6 +206,7 @@ impl Proxy {
                 continue;
             };
             let (subject, object) = match event.subject {
+                Subject::Connection => return guest.give_notice(),
                 Subject::Device => (ObjectKind::CONTEXT, 0),
                 Subject::Port(port) => (ObjectKind::PORT, port.into()),
                 Subject::Cq(cookie) | Subject::Qp(cookie) | Subject::Srq(cookie) => {

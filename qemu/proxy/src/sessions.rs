@@ -16,10 +16,10 @@ use rustix::net::{RecvFlags, SocketFlags, accept_with, sockopt};
 use zerocopy::IntoBytes;
 
 use crate::client::signal;
-use crate::device::Description;
+use crate::device::{Description, Device, GuestId, LinkLayer, Result};
 use crate::guest::{Guest, Identity};
 use crate::mapping::Mapped;
-use crate::protocol::{self, GuestStatus, Reply, Request, Segment, Status};
+use crate::protocol::{self, Grant, GuestStatus, PortAddress, Reply, Request, Segment, Status};
 use crate::ram::Ram;
 use crate::streams::Stream;
 use crate::{MAX_GUESTS, Proxy, control};
@@ -133,7 +133,13 @@ impl Proxy {
         let received = protocol::receive(session.socket.as_fd(), RecvFlags::DONTWAIT);
         let reply = match (received, session.guest) {
             (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => return,
+            (Ok((request @ (Request::Ports | Request::Preload(_)), _)), Some(guest)) => {
+                return self.prepare(index, guest, request);
+            }
             (_, Some(guest)) => return self.detach(guest, "its launcher has left"),
+            (Ok((Request::Ports | Request::Preload(_), _)), None) => {
+                Reply::Refused("no guest is attached".into())
+            }
             (Err(error), None) => {
                 Reply::Refused(format!("the proxy cannot read the request: {error}"))
             }
@@ -145,8 +151,8 @@ impl Proxy {
                 },
                 Err(error) => Reply::Refused(error.to_string()),
             },
-            (Ok((Request::Attach { name, segments, data_path }, fds)), None) => {
-                match self.attach(index, &name, segments, DataPath(data_path), fds) {
+            (Ok((Request::Attach { name, segments, data_path, grants }, fds)), None) => {
+                match self.attach(index, &name, segments, DataPath(data_path), grants, fds) {
                     Ok(()) => return,
                     Err(error) => Reply::Refused(error.to_string()),
                 }
@@ -158,12 +164,28 @@ impl Proxy {
         }
     }
 
+    /// Answers a launcher that is filling its guest's path cache.
+    fn prepare(&mut self, session: u32, guest: u32, request: Request) {
+        let reply = match (request, self.guests.get_mut(guest)) {
+            (Request::Preload(entries), Some(guest)) => entries
+                .into_iter()
+                .try_for_each(|entry| guest.paths.insert(entry))
+                .map(|()| Reply::Preloaded),
+            _ => infiniband_ports(&mut *self.host.device, GuestId(guest)).map(Reply::Ports),
+        };
+        let reply = reply.unwrap_or_else(|error| Reply::Refused(error.hint));
+        if let Some(session) = self.sessions.get(session) {
+            let _ = protocol::send(session.socket.as_fd(), &reply, &[]);
+        }
+    }
+
     fn attach(
         &mut self,
         session: u32,
         name: &str,
         segments: Vec<Segment>,
         data_path: DataPath,
+        grants: Vec<Grant>,
         fds: Vec<OwnedFd>,
     ) -> io::Result<()> {
         if self.guests.len() >= MAX_GUESTS {
@@ -205,6 +227,8 @@ impl Proxy {
             interrupt,
             ram,
             streams: Vec::new(),
+            grants,
+            paths: Default::default(),
             contexts: Default::default(),
             greeted: false,
             usage: Default::default(),
@@ -281,4 +305,20 @@ impl Proxy {
             guests: self.guests.iter().map(|(_, guest)| describe(guest)).collect(),
         }
     }
+}
+
+fn infiniband_ports(device: &mut dyn Device, guest: GuestId) -> Result<Vec<PortAddress>> {
+    let (count, context) = (device.describe().port_count as u8, device.open(guest)?);
+    let address = |number| {
+        let port = device.query_port(context, number).ok()?;
+        let gid = device.query_gid(context, number, 0).ok()?.gid.into();
+        (port.link_layer == LinkLayer::INFINIBAND).then_some(PortAddress {
+            number,
+            lid: port.lid,
+            gid,
+        })
+    };
+    let ports = (1..=count).filter_map(address).collect();
+    device.close(context);
+    Ok(ports)
 }

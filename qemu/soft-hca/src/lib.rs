@@ -6,8 +6,10 @@
 //! | the verbs | `verbs`, and `transitions` for the QP state machine |
 //! | a send queue: order, retries, flushing | `scheduler` |
 //! | one request | `connected` or `datagram`, then `keys` and `copy` |
+//! | connecting by address | `connections` |
 
 mod connected;
+mod connections;
 mod copy;
 mod datagram;
 mod keys;
@@ -21,6 +23,7 @@ use std::collections::HashMap;
 
 use univerbs_proxy::device::{AddressAttr, ContextId, Gid, GuestId, PdId, QpId, Slab};
 
+use crate::connections::Connections;
 use crate::keys::Keys;
 use crate::queues::{Completions, Qp, Srq};
 use crate::scheduler::Scheduler;
@@ -39,6 +42,7 @@ pub struct SoftHca {
     ahs: Slab<(PdId, AddressAttr)>,
     completions: Completions,
     scheduler: Scheduler,
+    connections: Connections,
     qps_by_number: HashMap<u32, QpId>,
     last_qp_number: u32,
     groups: HashMap<(Gid, u16), Vec<QpId>>,

@@ -69,7 +69,7 @@ pub fn attr(guest: GuestId) -> PortAttr {
         active_width: 2,
         active_speed: 32,
         physical_state: 5,
-        reserved: 0,
+        has_paths: 0,
     }
 }
 

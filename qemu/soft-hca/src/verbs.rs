@@ -32,7 +32,12 @@ impl Device for SoftHca {
             + self.keys.len()
             + self.ahs.len()
             + self.groups.len()
+            + self.connections.len()
             + queues
+    }
+
+    fn connections(&mut self) -> &mut dyn ConnectionManager {
+        self
     }
 
     fn open(&mut self, guest: GuestId) -> Result<ContextId> {

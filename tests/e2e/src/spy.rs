@@ -190,6 +190,7 @@ impl Device for Spied {
     }
 
     forward! {
+        fn connections() -> &mut dyn ConnectionManager;
         fn close(context: ContextId);
         fn query_port(context: ContextId, port: u8) -> Result<PortAttr>;
         fn query_gid(context: ContextId, port: u8, index: u32) -> Result<GidEntry>;

@@ -18,6 +18,7 @@ wire_enum! {
         EPROTO = 71, "protocol error";
         EOPNOTSUPP = 95, "unsupported";
         EADDRINUSE = 98, "address in use";
+        EADDRNOTAVAIL = 99, "address not available";
         ENETDOWN = 100, "network down";
         ENETUNREACH = 101, "network unreachable";
         ECONNRESET = 104, "connection reset";
@@ -174,8 +175,8 @@ wire_struct! {
         pub active_speed: u8,
         /// The physical state code of libibverbs.
         pub physical_state: u8,
-        /// Zero.
-        pub reserved: u8,
+        /// Nonzero if paths from this port were preloaded.
+        pub has_paths: u8,
     }
 }
 

@@ -60,6 +60,7 @@ macro_rules! c_library {
     };
 }
 
+pub mod cm;
 pub mod verbs;
 
 use std::ffi::{CStr, CString, c_void};

@@ -48,11 +48,14 @@ pub struct Flags {
     #[arg(long, conflicts_with = "guests", help_heading = ROLES)]
     pub server: bool,
     /// The address that the server listens on [default: 0.0.0.0]
-    #[arg(long, value_name = "ADDR", requires = "server", help_heading = ROLES)]
+    #[arg(long, value_name = "ADDR", conflicts_with = "host", help_heading = ROLES)]
     pub bind: Option<String>,
-    /// The server's TCP port [default: 18515]
+    /// The server's port [default: 18515]
     #[arg(short, long, value_parser = value_parser!(u16).range(1..), help_heading = ROLES)]
     pub port: Option<u16>,
+    /// Connect the QPs, and exchange their keys, through the RDMA connection manager
+    #[arg(short = 'R', long = "rdma_cm", conflicts_with_all = ["mtu", "sl", "gid_index", "pkey_index", "tclass", "mcg"], help_heading = ROLES)]
+    pub rdma_cm: bool,
     /// With 2, each end has a guest of its own
     #[arg(long, value_name = "1|2", value_parser = value_parser!(u8).range(1..=2), help_heading = ROLES)]
     pub guests: Option<u8>,
@@ -137,12 +140,12 @@ pub struct Flags {
     /// Address by GID, from this one [default: by LID on InfiniBand, a routable GID on RoCE]
     #[arg(short = 'x', long, value_name = "INDEX", value_parser = value_parser!(u8).range(..=64), help_heading = PATH)]
     pub gid_index: Option<u8>,
-    /// The path MTU: 256, 512, 1024, 2048 or 4096 [default: the port's]
+    /// The path MTU: 256, 512, 1024, 2048 or 4096 [default: that of the --route-data, else the port's]
     #[arg(short, long, help_heading = PATH)]
     pub mtu: Option<u32>,
-    /// The service level
-    #[arg(short = 'S', long, default_value_t = 0, value_parser = value_parser!(u8).range(..=15), help_heading = PATH)]
-    pub sl: u8,
+    /// The service level [default: that of the --route-data, else 0]
+    #[arg(short = 'S', long, value_parser = value_parser!(u8).range(..=15), help_heading = PATH)]
+    pub sl: Option<u8>,
     /// Wait 4 µs × 2^EXPONENT for an acknowledgement [default: 14]
     #[arg(short = 'u', long, value_name = "EXPONENT", value_parser = value_parser!(u8).range(..=31), help_heading = PATH)]
     pub qp_timeout: Option<u8>,
@@ -212,11 +215,11 @@ pub struct Flags {
     #[arg(short = 'F', long = "CPU-freq", help_heading = REPORT)]
     pub cpu_freq: bool,
 
+    /// Boot this image in place of the embedded one: the same benchmark on another kernel
+    #[arg(long, value_name = "FILE", help_heading = "Guest options")]
+    pub image: Option<PathBuf>,
     #[command(flatten)]
     pub options: Options,
-    /// Boot this image in place of the embedded one: the same benchmark on another kernel
-    #[arg(long, value_name = "FILE")]
-    pub image: Option<PathBuf>,
     #[command(flatten)]
     pub lacking: Lacking,
 }

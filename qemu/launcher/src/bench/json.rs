@@ -65,7 +65,7 @@ pub fn document(run: &Run<'_>, interrupted: bool, error: Option<String>) -> Valu
             "ib_port": settings.port,
             "gid_index": run.connected.filter(|connected| connected.uses_gid != 0).map(|connected| connected.gid_index),
             "pkey_index": settings.pkey_index,
-            "sl": settings.sl,
+            "sl": run.connected.map_or(settings.sl, |connected| connected.sl),
             "tclass": settings.traffic_class,
             "qp_timeout": reliable.then_some(settings.qp_timeout),
             "retry_count": reliable.then_some(settings.retry_count),

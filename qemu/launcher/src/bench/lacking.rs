@@ -28,7 +28,7 @@ const LACKING: &[(&str, &str)] = &[
     ),
     (
         "univerbs has no such setting",
-        "R:rdma_cm z:comm_rdma_cm com_rdma_cm T:tos X:vector M:MGID W:report-counters dlid dont_xchg_versions force-link \
+        "z:comm_rdma_cm com_rdma_cm T:tos X:vector M:MGID W:report-counters dlid dont_xchg_versions force-link \
          ipv6 ipv6-addr flow_label wait_destroy bind_source_ip",
     ),
 ];

@@ -4,11 +4,10 @@
 mod flags;
 mod json;
 mod lacking;
+mod plan;
 mod report;
 mod rules;
 mod table;
-
-use std::os::unix::net::UnixStream;
 
 use anyhow::{Result, bail};
 use perftest::{Kind, MAX_SIZE, Role, Settings};
@@ -16,11 +15,10 @@ use perftest::{Kind, MAX_SIZE, Role, Settings};
 pub use self::flags::{BANDWIDTH_EXAMPLES, Flags, LATENCY_EXAMPLES, hide_for};
 pub use self::json::FORMAT;
 use self::report::Report;
-use crate::boot::{self, Image, Plan};
+use crate::boot::{self, Image};
 use crate::host::{self, Host};
-use crate::{refuse, sockets};
+use crate::refuse;
 
-const DEFAULT_PORT: u16 = 18515;
 /// The image, its stack and its page tables.
 const BEFORE_THE_HEAP: u64 = 8 << 20;
 
@@ -53,7 +51,7 @@ pub fn main(kind: Kind, flags: &Flags) -> Result<u8> {
     if let Some(warning) = frequency_warning(governor.ok().as_deref(), flags.cpu_freq) {
         eprintln!("{warning}");
     }
-    let plans = plan(&ends, flags)?;
+    let plans = plan::plan(&ends, flags, host.description.device.name())?;
     let outcome = boot::run(&flags.options, host, &image, plans, &mut report);
     report.finish(outcome)
 }
@@ -82,29 +80,6 @@ fn check_memory(ends: &[Settings], flags: &Flags, host: &Host) -> Result<()> {
         );
     }
     Ok(())
-}
-
-fn plan(ends: &[Settings], flags: &Flags) -> Result<Vec<Plan>> {
-    let port = flags.port.unwrap_or(DEFAULT_PORT);
-    let sockets = if flags.server {
-        let address = flags.bind.as_deref().unwrap_or("0.0.0.0");
-        let listener = sockets::listen((address, port), &format!("{address} port {port}"))?;
-        eprintln!("Waiting for a client on {address} port {port}");
-        vec![listener]
-    } else if let Some(host) = &flags.host {
-        vec![sockets::connect((host.as_str(), port), &format!("{host} port {port}"))?]
-    } else if ends.len() == 2 {
-        UnixStream::pair().map(|(client, server)| vec![client.into(), server.into()])?
-    } else {
-        Vec::new()
-    };
-    let mut sockets = sockets.into_iter();
-    let plan = |settings: &Settings| Plan {
-        name: format!("{} {} ({})", settings.kind, settings.verb, settings.role),
-        arguments: vec![settings.encode()],
-        streams: sockets.next().into_iter().collect(),
-    };
-    Ok(ends.iter().map(plan).collect())
 }
 
 /// Our clock does not depend on the frequency, but the results do.

@@ -9,7 +9,7 @@ use perftest::report::{BandwidthRow, Connected, LatencyRow, Record, bandwidth};
 use perftest::{Key, Settings};
 
 use super::flags::Flags;
-use super::{json, table};
+use super::{json, plan, table};
 use crate::boot::{self, Audience};
 
 /// What is known about a run.
@@ -115,6 +115,10 @@ impl<'a> Report<'a> {
                     100.0 - 100.0 * (now.idle - then.idle) / (now.all - then.all)
                 });
             }
+            Record::Listening(()) if self.run.flags.server => {
+                plan::announce_server(self.run.flags, self.run.settings.server_port)
+            }
+            Record::Listening(()) => {}
             Record::Sample(seconds) => self.samples.push(seconds),
             Record::Latency(row) => self.add(Figures::Latency(row))?,
             Record::Bandwidth(row) => self.add(Figures::Bandwidth(row))?,
@@ -213,6 +217,10 @@ impl Audience for Report<'_> {
         self.clear_progress();
         self.complaints.extend(bytes);
         Ok(io::stderr().write_all(bytes)?)
+    }
+
+    fn text(&mut self, guest: usize, bytes: &[u8]) -> Result<()> {
+        self.stderr(guest, bytes)
     }
 
     fn tick(&mut self) {

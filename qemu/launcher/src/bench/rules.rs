@@ -8,29 +8,11 @@ use univerbs_proxy::device::{
 };
 
 use super::flags::{self, AtomicType, Figure, Flags, Limiter, RateUnit};
+use crate::rates::RATES;
 use crate::refuse;
 
 const MELLANOX: u32 = 0x02c9;
-/// The `ibv_rate` codes, by Gbit/s.
-const HARDWARE_RATES: [(f64, u8); 17] = [
-    (2.5, 2),
-    (5.0, 5),
-    (10.0, 3),
-    (14.0, 11),
-    (20.0, 6),
-    (25.0, 15),
-    (30.0, 4),
-    (40.0, 7),
-    (56.0, 12),
-    (60.0, 8),
-    (80.0, 9),
-    (100.0, 16),
-    (112.0, 13),
-    (120.0, 10),
-    (168.0, 14),
-    (200.0, 17),
-    (300.0, 18),
-];
+const DEFAULT_PORT: u16 = 18515;
 
 pub fn settle(kind: Kind, flags: &Flags, description: &Description) -> Result<Settings> {
     let verb = match flags.verb {
@@ -57,6 +39,7 @@ pub fn settle(kind: Kind, flags: &Flags, description: &Description) -> Result<Se
     } else {
         1000
     });
+    let has_remote_peer = flags.server || flags.host.is_some();
     let mut settings = Settings {
         iterations: if duration == 0 { iterations } else { 0 },
         byte_rate: 0.0,
@@ -89,7 +72,8 @@ pub fn settle(kind: Kind, flags: &Flags, description: &Description) -> Result<Se
         has_gid_index: flags.gid_index.is_some()
             || flags.mcg && port.link_layer == LinkLayer::INFINIBAND,
         gid_index: flags.gid_index.unwrap_or(0),
-        sl: flags.sl,
+        has_sl: flags.sl.is_some(),
+        sl: flags.sl.unwrap_or(0),
         qp_timeout: flags.qp_timeout.unwrap_or(14),
         retry_count: flags.retry_count.unwrap_or(7),
         traffic_class: flags.tclass.unwrap_or(0),
@@ -109,8 +93,14 @@ pub fn settle(kind: Kind, flags: &Flags, description: &Description) -> Result<Se
         verify: flags.verify,
         list_samples: flags.report_histogram || flags.report_unsorted,
         unsorted: flags.report_unsorted,
-        rdma_cm: false,
-        reserved: 0,
+        rdma_cm: flags.rdma_cm,
+        server_port: flags.port.unwrap_or(DEFAULT_PORT),
+        awaits_server: flags.host.is_none(),
+        has_mtu: flags.mtu.is_some(),
+        is_cut_off: has_remote_peer
+            && device.name() == univerbs_soft_hca::NAME
+            && flags.options.proxy.is_none(),
+        reserved: [0; 3],
     };
     settle_queues(&mut settings, flags, device)?;
     settle_rate(&mut settings, flags, device)?;
@@ -159,8 +149,16 @@ fn check_combination(kind: Kind, verb: Verb, transport: Transport, flags: &Flags
             "--retry_count is only for RC: nothing else is sent again",
         ),
         (
-            flags.port.is_some() && !flags.server && flags.host.is_none(),
-            "-p needs --server or a HOST",
+            flags.port.is_some() && !flags.server && flags.host.is_none() && !flags.rdma_cm,
+            "-p needs --server, a HOST or -R",
+        ),
+        (flags.bind.is_some() && !flags.server && !flags.rdma_cm, "--bind needs --server or -R"),
+        (flags.rdma_cm && !reliable, "-R is only for RC"),
+        (
+            flags.rdma_cm
+                && flags.rate_limit.is_some()
+                && flags.rate_limit_type != Some(Limiter::Sw),
+            "-R takes its rate from the path: add --rate_limit_type SW",
         ),
         (
             flags.output.is_some_and(|figure| (figure == Figure::Latency) != latency),
@@ -374,11 +372,11 @@ fn settle_rate(settings: &mut Settings, flags: &Flags, device: &DeviceAttr) -> R
     if device.name() == univerbs_soft_hca::NAME || device.vendor_id == 0xff_ffff {
         refuse!("{} has no hardware rate limiter: add --rate_limit_type SW", device.name());
     }
-    match HARDWARE_RATES.iter().find(|(rate, _)| unit == RateUnit::Gigabits && *rate == limit) {
+    match RATES.iter().find(|(rate, _)| unit == RateUnit::Gigabits && *rate == limit) {
         Some(&(_, code)) => settings.static_rate = code,
         None => refuse!(
             "a hardware --rate_limit is one of {:?} Gbit/s: or add --rate_limit_type SW",
-            HARDWARE_RATES.map(|(rate, _)| rate)
+            RATES.map(|(rate, _)| rate)
         ),
     }
     Ok(())

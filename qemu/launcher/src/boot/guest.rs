@@ -1,51 +1,55 @@
 //! One running guest: its process, its console, and its attachment to the proxy.
 
-use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use hermit_app_abi::ConsoleSlot;
 use rustix::net::{RecvFlags, recv};
 use univerbs_proxy::DataPath;
 use univerbs_proxy::client::{Attachment, Connection, GuestSpec};
 
 use super::child::Child;
-use super::qemu::{self, Accelerator, Connections};
+use super::console::{Console, State};
+use super::image::Kernel;
+use super::qemu::{self, Accelerator, Connections, Vm};
 use super::ram::{DeviceFds, Ram};
 use super::{Audience, Image, Plan, memfd};
 use crate::options::{self, Options};
+use crate::refuse;
 
 /// How long a guest may go on without its device.
 const AFTER_THE_DEVICE: Duration = Duration::from_secs(3);
 
+/// A guest that the proxy knows, and that has not started.
+pub struct Attached {
+    pub attachment: Attachment,
+    ram: Ram,
+    arguments: Vec<String>,
+}
+
 /// The process goes first when it is dropped, so that it never sees its device vanish.
 pub struct Guest {
     child: Child,
-    index: usize,
-    console: UnixStream,
+    console: Console,
     qemu: Option<Connections>,
     ram: Ram,
     attachment: Attachment,
     lost_since: Option<Instant>,
 }
 
-impl Guest {
-    pub fn boot(
-        index: usize,
+impl Attached {
+    pub fn new(
         options: &Options,
-        accelerator: Option<Accelerator>,
         image: &Image,
         plan: Plan,
         connection: Connection,
     ) -> Result<Self> {
         let ram = Ram::new(options.memory, image)?;
-        let data_path = if options.data_path == options::DataPath::Ring {
-            DataPath::RING
-        } else {
-            DataPath::HYPERCALL
+        let data_path = match options.data_path {
+            options::DataPath::Ring => DataPath::RING,
+            options::DataPath::Hypercall => DataPath::HYPERCALL,
         };
         let spec = GuestSpec {
             name: &plan.name,
@@ -53,42 +57,66 @@ impl Guest {
             segments: ram.segments(),
             data_path,
             streams: &plan.streams,
+            grants: plan.grants,
         };
         let attachment = connection.attach(spec).context("cannot attach the guest to the proxy")?;
+        Ok(Self { attachment, ram, arguments: plan.arguments })
+    }
+
+    pub fn boot(
+        self,
+        index: usize,
+        accelerator: Option<Accelerator>,
+        image: &Image,
+    ) -> Result<Guest> {
+        let Self { attachment, ram, arguments } = self;
         let device = DeviceFds {
             mailbox: attachment.mailbox.as_fd(),
             doorbell: attachment.doorbell.as_fd(),
             interrupt: attachment.interrupt.as_fd(),
         };
-        ram.write_boot_info(&plan.arguments, device)?;
+        let (port, guest_port) = UnixStream::pair()?;
+        let (serial, guest_serial) = match image.kernel {
+            Kernel::HermitApp => ram.write_boot_info(&arguments, device).map(|()| None)?,
+            Kernel::HermitOs => Some(UnixStream::pair()?),
+        }
+        .unzip();
 
-        let (console, guest_console) = UnixStream::pair()?;
-        console.set_nonblocking(true)?;
         let (child, qemu) = match accelerator {
-            Some(accelerator) => qemu::spawn(accelerator, image, &ram, device, guest_console)
-                .map(|(child, qemu)| (child, Some(qemu)))?,
+            Some(accelerator) => {
+                let vm = Vm {
+                    accelerator,
+                    image,
+                    arguments: &arguments,
+                    ram: &ram,
+                    device,
+                    port: guest_port,
+                    serial: guest_serial,
+                };
+                qemu::spawn(vm).map(|(child, qemu)| (child, Some(qemu)))?
+            }
+            None if image.kernel == Kernel::HermitOs => {
+                refuse!("an image of Hermit OS needs QEMU: drop --guest process")
+            }
             None => {
                 let mut command = Command::new(memfd::path(&image.file));
-                command.stdin(ram.file.try_clone()?).stdout(OwnedFd::from(guest_console));
-                let inherited = [device.mailbox, device.doorbell, device.interrupt];
-                (
-                    Child::spawn(command, &inherited)
-                        .context("cannot start the image as a process")?,
-                    None,
-                )
+                command.stdin(ram.file.try_clone()?).stdout(OwnedFd::from(guest_port));
+                let child =
+                    Child::spawn(command, &[device.mailbox, device.doorbell, device.interrupt]);
+                (child.context("cannot start the image as a process")?, None)
             }
         };
-        Ok(Self { child, index, console, qemu, ram, attachment, lost_since: None })
+        let console = Console::new(index, port, serial)?;
+        Ok(Guest { child, console, qemu, ram, attachment, lost_since: None })
     }
+}
 
+impl Guest {
     /// What [`attend`](Self::attend) waits for.
     pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let (monitor, proxy) =
-            (self.qemu.as_ref().map(|qemu| qemu.monitor.as_fd()), self.attachment.socket.as_fd());
-        [self.console.as_fd()]
-            .into_iter()
-            .chain(monitor)
-            .chain(self.lost_since.is_none().then_some(proxy))
+            (self.qemu.as_ref().map(|qemu| qemu.monitor.as_fd()), self.attachment.socket());
+        self.console.sources().chain(monitor).chain(self.lost_since.is_none().then_some(proxy))
     }
 
     pub fn request_stop(&self) {
@@ -97,21 +125,10 @@ impl Guest {
 
     /// Passes on what has happened, and returns the guest's status once it has ended.
     pub fn attend(&mut self, audience: &mut dyn Audience) -> Result<Option<u8>> {
-        let mut numbers = [0; 256];
-        let count = match self.console.read(&mut numbers) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            Ok(0) | Err(_) => return Err(self.explain_crash()),
-            Ok(count) => count,
-        };
-        for &number in &numbers[..count] {
-            let slot = self.ram.take_slot(number)?;
-            let bytes = &slot.bytes[..usize::from(slot.length).min(ConsoleSlot::CAPACITY)];
-            match slot.kind {
-                ConsoleSlot::STDOUT => audience.stdout(self.index, bytes)?,
-                ConsoleSlot::STDERR => audience.stderr(self.index, bytes)?,
-                ConsoleSlot::EXIT => return Ok(Some(slot.bytes[0])),
-                _ => {}
-            }
+        match self.console.relay(&self.ram, audience)? {
+            State::Running => {}
+            State::Exited(status) => return Ok(Some(status)),
+            State::Gone => return Err(self.explain_crash()),
         }
         if let Some(qemu) = &mut self.qemu {
             qemu.monitor.check()?;
@@ -120,7 +137,7 @@ impl Guest {
             Some(since) if since.elapsed() > AFTER_THE_DEVICE => {
                 bail!("the device is lost, and the guest did not end by itself")
             }
-            None if recv(&self.attachment.socket, &mut [0], RecvFlags::DONTWAIT)
+            None if recv(self.attachment.socket(), &mut [0], RecvFlags::DONTWAIT)
                 != Err(rustix::io::Errno::AGAIN) =>
             {
                 self.attachment.declare_lost("the proxy has died");

@@ -10,7 +10,7 @@ use elf::ElfStream;
 use elf::abi::{EM_X86_64, PT_LOAD, PT_NOTE};
 use elf::endian::LittleEndian;
 use elf::note::Note;
-use hermit_app_abi::{IMAGE, LOW_RAM_BYTES, Layout, NOTE_NAME, VERSION};
+use hermit_app_abi::{IMAGE, LARGE_PAGE_BYTES, LOW_RAM_BYTES, Layout, NOTE_NAME, VERSION};
 use rustix::fs::OFlags;
 
 use super::memfd;
@@ -18,18 +18,35 @@ use crate::Usage;
 
 const EMBEDDED: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 
-/// An ELF file that was built on this version of hermit-app.
+/// The owner of the note that every Hermit OS kernel has.
+const HERMIT_OS_NOTE: &str = "HERMIT";
+/// What Hermit OS needs beside its image: the loader, a copy of the file, and the kernel's heap.
+const HERMIT_OS_BYTES: u64 = 64 << 20;
+
+/// What an image is built on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kernel {
+    HermitApp,
+    HermitOs,
+}
+
+/// An ELF file that can be booted.
 pub struct Image {
     /// A private copy: the original may be rebuilt, or lack the permission to execute.
     pub file: File,
-    pub layout: Layout,
+    pub kernel: Kernel,
+    /// The RAM that it needs in order to start.
+    pub least_memory: u64,
 }
 
 impl Image {
     pub fn embedded(name: &str) -> Result<Self> {
-        let found = EMBEDDED.iter().find(|(embedded, _)| *embedded == name);
-        let (_, bytes) = found.with_context(|| format!("this build embeds no image {name}"))?;
-        Self::load(name, io::Cursor::new(bytes))
+        Self::load(name, io::Cursor::new(embedded_bytes(name)?))
+    }
+
+    pub fn hermit_os_loader() -> Result<Self> {
+        let file = private_copy("loader", embedded_bytes("hermit-os-loader")?)?;
+        Ok(Self { file, kernel: Kernel::HermitOs, least_memory: 0 })
     }
 
     pub fn open(path: &Path) -> Result<Self> {
@@ -46,17 +63,26 @@ impl Image {
     }
 
     fn load(name: &str, mut source: impl Read + Seek) -> Result<Self> {
-        let layout = inspect(&mut source)?;
-        let mut file = memfd::create(name)?;
+        let (kernel, least_memory) = inspect(&mut source)?;
         source.rewind()?;
-        io::copy(&mut source, &mut file)?;
-        // Linux executes no file that is open for writing.
-        Ok(Self { file: File::open(memfd::path(&file))?, layout })
+        Ok(Self { file: private_copy(name, source)?, kernel, least_memory })
     }
 }
 
-fn inspect(mut source: impl Read + Seek) -> Result<Layout> {
-    const NO_IMAGE: &str = "it is not an image built on hermit-app";
+fn embedded_bytes(name: &str) -> Result<&'static [u8]> {
+    let found = EMBEDDED.iter().find(|(embedded, _)| *embedded == name);
+    Ok(found.with_context(|| format!("this build embeds no image {name}"))?.1)
+}
+
+fn private_copy(name: &str, mut source: impl Read) -> io::Result<File> {
+    let mut file = memfd::create(name)?;
+    io::copy(&mut source, &mut file)?;
+    // Linux executes no file that is open for writing.
+    File::open(memfd::path(&file))
+}
+
+fn inspect(mut source: impl Read + Seek) -> Result<(Kernel, u64)> {
+    const NO_IMAGE: &str = "it is not an image built on hermit-app or Hermit OS";
 
     let file_bytes = source.seek(io::SeekFrom::End(0))?;
     let mut elf = ElfStream::<LittleEndian, _>::open_stream(source).context(NO_IMAGE)?;
@@ -66,10 +92,13 @@ fn inspect(mut source: impl Read + Seek) -> Result<Layout> {
     let mut version = None;
     for segment in segments.iter().filter(|segment| segment.p_type == PT_NOTE) {
         for note in elf.segment_data_as_notes(segment).context(NO_IMAGE)? {
-            if let Note::Unknown(note) = note
-                && note.name_str().is_ok_and(|name| name == NOTE_NAME)
-            {
-                version = Some(note.n_type);
+            let Note::Unknown(note) = note else { continue };
+            match note.name_str() {
+                Ok(NOTE_NAME) => version = Some(note.n_type),
+                Ok(HERMIT_OS_NOTE) => {
+                    return Ok((Kernel::HermitOs, HERMIT_OS_BYTES + 2 * file_bytes));
+                }
+                _ => {}
             }
         }
     }
@@ -88,5 +117,5 @@ fn inspect(mut source: impl Read + Seek) -> Result<Layout> {
         let in_file = segment.p_offset.saturating_add(segment.p_filesz) <= file_bytes;
         ensure!(in_file && segment.p_paddr >= IMAGE && end < LOW_RAM_BYTES, "the image is damaged");
     }
-    Ok(Layout::after(end))
+    Ok((Kernel::HermitApp, Layout::after(end).heap + LARGE_PAGE_BYTES))
 }

@@ -1,6 +1,7 @@
 //! Booting guests, and watching them to their end.
 
 mod child;
+mod console;
 mod guest;
 mod image;
 mod memfd;
@@ -13,8 +14,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use univerbs_proxy::Grant;
 
-use self::guest::Guest;
+use self::guest::{Attached, Guest};
 pub use self::image::Image;
 use self::qemu::Accelerator;
 use crate::host::Host;
@@ -32,6 +34,7 @@ pub struct Plan {
     pub name: String,
     pub arguments: Vec<String>,
     pub streams: Vec<OwnedFd>,
+    pub grants: Vec<Grant>,
 }
 
 /// Takes the guests' output.
@@ -40,6 +43,11 @@ pub trait Audience {
 
     fn stderr(&mut self, _guest: usize, bytes: &[u8]) -> Result<()> {
         Ok(io::stderr().write_all(bytes)?)
+    }
+
+    /// Text from a kernel that has only one stream for it.
+    fn text(&mut self, guest: usize, bytes: &[u8]) -> Result<()> {
+        self.stdout(guest, bytes)
     }
 
     /// A second has passed in silence.
@@ -63,14 +71,15 @@ pub fn run(
     plans: Vec<Plan>,
     audience: &mut dyn Audience,
 ) -> Result<u8> {
-    let (accelerator, signal) = (accelerator(options)?, signals::watch(GRACE)?);
+    let (accelerator, sources) = (accelerator(options)?, options.preload.sources()?);
     let (connections, _proxy) = host.start(plans.len())?;
-    let boot = |(index, (plan, connection))| {
-        Guest::boot(index, options, accelerator, image, plan, connection)
-    };
-    let mut guests =
-        plans.into_iter().zip(connections).enumerate().map(boot).collect::<Result<Vec<_>>>()?;
+    let attach = |(plan, connection)| Attached::new(options, image, plan, connection);
+    let attached = plans.into_iter().zip(connections).map(attach).collect::<Result<Vec<_>>>()?;
+    sources.fill(&attached.iter().map(|guest| &guest.attachment).collect::<Vec<_>>())?;
 
+    let signal = signals::watch(GRACE)?;
+    let boot = |(index, guest): (_, Attached)| guest.boot(index, accelerator, image);
+    let mut guests = attached.into_iter().enumerate().map(boot).collect::<Result<Vec<_>>>()?;
     let (mut status, mut interrupted) = (0, false);
     while !guests.is_empty() {
         let sources =

@@ -34,7 +34,7 @@ pub struct Ram {
 
 impl Ram {
     pub fn new(bytes: u64, image: &Image) -> Result<Self> {
-        let needed = image.layout.heap + LARGE_PAGE_BYTES;
+        let needed = image.least_memory.next_multiple_of(LARGE_PAGE_BYTES);
         if bytes < needed {
             let (given, needed) = (bytes >> 20, needed >> 20);
             let message = format!(

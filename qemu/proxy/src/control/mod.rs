@@ -1,5 +1,6 @@
 //! Hypercalls. The body is copied out of the mailbox once, and only the copy is used.
 
+mod addressing;
 mod memory;
 mod queues;
 mod teardown;
@@ -14,7 +15,7 @@ use zerocopy::IntoBytes;
 pub(crate) use teardown::close_all;
 
 use crate::context::{Body, Context, Object, Place, unknown};
-use crate::device::{ContextId, Cookie, Errno, Error, Result};
+use crate::device::{ContextId, Cookie, Errno, Error, PortAttr, Result};
 use crate::guest::{Guest, Host, Violation};
 use crate::handles::index_of;
 use crate::quota::{MAPPINGS_OF_ALL_GUESTS, Usage};
@@ -69,7 +70,8 @@ impl Hypercall<'_> {
             }
             Verb::QUERY_PORT => self.run(|this, QueryPort { port }| {
                 let (context, port) = this.port(port)?;
-                this.host.device.query_port(context, port)
+                let has_paths = this.guest.paths.has_paths_from(port).into();
+                Ok(PortAttr { has_paths, ..this.host.device.query_port(context, port)? })
             }),
             Verb::QUERY_GID => self.run(|this, QueryGid { port, index }| {
                 let (context, port) = this.port(port)?;
@@ -117,6 +119,12 @@ impl Hypercall<'_> {
             Verb::CLOSE_STREAM => {
                 self.run(|this, CloseStream { stream }| granted(this.guest, stream)?.shut_down())
             }
+            Verb::CM_RESOLVE => self.run(Self::cm_resolve),
+            Verb::CM_LISTEN => self.run(Self::cm_listen),
+            Verb::CM_QP_ATTR => self.run(Self::cm_qp_attr),
+            Verb::CM_STEP => self.run(Self::cm_step),
+            Verb::CM_NEXT_EVENT => self.run(Self::cm_next_event),
+            Verb::RESOLVE_PATH => self.run(Self::resolve_path),
             Verb(number) => Err(Error::new(
                 Errno::EOPNOTSUPP,
                 format!("this proxy lacks hypercall {number}: upgrade it"),

@@ -112,7 +112,15 @@ impl Hypercall<'_> {
             cookie,
         };
         let (id, number) = self.host.device.create_qp(pd_id, &init)?;
-        let qp = Qp { id, transport, state: QpState::RESET, capacity, has_srq, groups: Vec::new() };
+        let qp = Qp {
+            id,
+            number,
+            transport,
+            state: QpState::RESET,
+            capacity,
+            has_srq,
+            groups: Vec::new(),
+        };
         Ok(CreatedQp {
             handle: self.insert(Body::Qp(qp), &[pd, send_cq, recv_cq, srq], usage)?,
             number,

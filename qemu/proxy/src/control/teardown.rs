@@ -10,7 +10,8 @@ use crate::guest::{Guest, Host};
 use crate::handles::index_of;
 use crate::quota::Usage;
 
-const CHILDREN_FIRST: [ObjectKind; 7] = [
+const CHILDREN_FIRST: [ObjectKind; 8] = [
+    ObjectKind::CM_ID,
     ObjectKind::QP,
     ObjectKind::MW,
     ObjectKind::SRQ,
@@ -82,6 +83,7 @@ fn destroy(
         Body::Mr(mr) => device.deregister(*mr)?,
         Body::Mw(mw) => device.dealloc_window(*mw)?,
         Body::Ah(ah) => device.destroy_ah(*ah)?,
+        Body::Cm { id, .. } => device.connections().destroy_id(*id),
         Body::Srq { id, .. } => device.destroy_srq(*id)?,
         Body::Cq(relay) => {
             device.destroy_cq(relay.id)?;

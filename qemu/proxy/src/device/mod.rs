@@ -13,11 +13,13 @@
 //! Everything else comes from an untrusted guest: keys, addresses, lengths, attribute values, masks,
 //! port numbers, and how many requests are outstanding.
 
+mod connections;
 mod request;
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+pub use connections::*;
 pub use kernel_verbs_abi::verbs::*;
 pub use request::{Bind, Data, PostRefusal, SendList, SendRequest, Target};
 
@@ -51,6 +53,8 @@ ids! {
     SrqId
     /// A device's name for an address handle.
     AhId
+    /// A device's name for a connection or a listener.
+    CmId
     /// The proxy's name for a CQ, QP or SRQ, by which a device reports on it.
     Cookie
 }
@@ -121,6 +125,8 @@ pub enum Subject {
     Qp(Cookie),
     /// A shared receive queue.
     Srq(Cookie),
+    /// The connection manager, which has queued an event of its own. The kind means nothing.
+    Connection,
 }
 
 /// An asynchronous event.
@@ -132,6 +138,13 @@ pub struct Event {
     pub kind: EventKind,
     /// To what.
     pub subject: Subject,
+}
+
+impl Event {
+    /// Says that the connection manager has an event for `context`.
+    pub fn of_connection(context: ContextId) -> Self {
+        Self { context, kind: EventKind::default(), subject: Subject::Connection }
+    }
 }
 
 /// What [`Device::progress`] adds to. Its events never name a context that has been closed.
@@ -181,6 +194,9 @@ pub trait Device: Send {
     fn locks_memory(&self) -> bool;
     /// How many objects of all kinds are alive, contexts included.
     fn object_count(&self) -> usize;
+
+    /// Its connection manager.
+    fn connections(&mut self) -> &mut dyn ConnectionManager;
 
     /// Opens a context. Contexts of one guest share their port addresses.
     fn open(&mut self, guest: GuestId) -> Result<ContextId>;

@@ -54,7 +54,7 @@ fn a_failed_handshake_says_why() {
     });
     assert!(refusal().contains(&format!("the image has ABI version {VERSION}")));
     // SAFETY: it is the first line of the mailbox.
-    unsafe { SharedLines::new(stranger.0.mailbox_start, 1) }.line(0)[0]
+    unsafe { SharedLines::<1>::new(stranger.0.mailbox_start, 1) }.line(0)[0]
         .store(0, std::sync::atomic::Ordering::SeqCst);
     assert!(refusal().contains("no proxy has greeted"));
 

@@ -234,8 +234,9 @@ impl Session<'_> {
                 0 => {
                     let memory = [self.context.ring_memory, self.context.completion_memory]
                         [self.dice.usize(..2)];
-                    let lines = if self.dice.bool() { memory.slots } else { memory.control };
-                    lines.line(self.dice.u64(..STEPS as u64))[self.dice.usize(..2)]
+                    let index = self.dice.u64(..STEPS as u64);
+                    let lines = [memory.slots.line(index), memory.control.line(index)];
+                    lines[self.dice.usize(..2)][self.dice.usize(..2)]
                         .store(self.dice.u64(..), Relaxed);
                 }
                 1..300 => self.request(),

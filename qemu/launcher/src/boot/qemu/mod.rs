@@ -1,5 +1,6 @@
 //! Starting QEMU.
 
+mod hermit_os;
 mod ivshmem;
 mod monitor;
 
@@ -14,7 +15,7 @@ use hermit_app_abi::CONSOLE_PORT;
 
 pub use self::monitor::Monitor;
 use crate::boot::child::Child;
-use crate::boot::image::Image;
+use crate::boot::image::{Image, Kernel};
 use crate::boot::memfd;
 use crate::boot::ram::{DeviceFds, Ram};
 use crate::options::Accel;
@@ -24,7 +25,8 @@ pub const HOW_TO_INSTALL: &str = "install QEMU (on Debian: apt install qemu-syst
 
 /// The smallest machine that has PCI Express.
 const MACHINE: &str = "microvm,pcie=on,pic=off,pit=off,rtc=off,isa-serial=off,ioapic2=off,\
-                       x-option-roms=off,memory-backend=ram";
+                       x-option-roms=off";
+const TCG: &str = "tcg,thread=multi,tb-size=32";
 const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,41 +73,58 @@ pub struct Connections {
     _ivshmem: UnixStream,
 }
 
-/// Boots `image`. The guest's console announcements go to `console`.
-pub fn spawn(
-    accelerator: Accelerator,
-    image: &Image,
-    ram: &Ram,
-    device: DeviceFds<'_>,
-    console: UnixStream,
-) -> Result<(Child, Connections)> {
+/// What a virtual machine is made of.
+pub struct Vm<'a> {
+    pub accelerator: Accelerator,
+    pub image: &'a Image,
+    pub arguments: &'a [String],
+    pub ram: &'a Ram,
+    pub device: DeviceFds<'a>,
+    /// Takes what the guest writes to the debug port.
+    pub port: UnixStream,
+    /// Takes what it writes to the serial port, if it has one.
+    pub serial: Option<UnixStream>,
+}
+
+pub fn spawn(vm: Vm<'_>) -> Result<(Child, Connections)> {
+    let Vm { accelerator, image, arguments, ram, device, port, serial } = vm;
     let (monitor, qemu_monitor) = UnixStream::pair()?;
     let (ivshmem, qemu_ivshmem) = UnixStream::pair()?;
     ivshmem::offer(&ivshmem, device).context("cannot pass the hypercall device to QEMU")?;
     let monitor = Monitor::new(monitor)?;
 
-    let (accel, cpu) = match accelerator {
-        Accelerator::Kvm => ("kvm", "host"),
-        Accelerator::Tcg => ("tcg,thread=multi,tb-size=32", "qemu64"),
+    let (accel, cpu) = match (accelerator, image.kernel) {
+        (Accelerator::Kvm, _) => ("kvm", "host"),
+        (Accelerator::Tcg, Kernel::HermitApp) => (TCG, "qemu64"),
+        (Accelerator::Tcg, Kernel::HermitOs) => (TCG, hermit_os::CPU),
     };
     let mut command = Command::new(PROGRAM);
     command.stdin(Stdio::null()).stdout(io::stderr());
     command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
-    command.args(["-sandbox", SANDBOX, "-machine", MACHINE, "-bios", "qboot.rom"]);
+    command.args(["-sandbox", SANDBOX]);
     // With room for only one CPU, TCG drops fences and makes locked instructions non-atomic,
     // which the proxy on another core would see.
     command.args(["-accel", accel, "-cpu", cpu, "-smp", "1,maxcpus=2"]);
-    command.args(["-m", &format!("{}B", ram.bytes), "-kernel", &memfd::path(&image.file)]);
+    let loader = match image.kernel {
+        Kernel::HermitApp => {
+            command.args(["-machine", MACHINE, "-bios", "qboot.rom"]);
+            None
+        }
+        Kernel::HermitOs => Some(hermit_os::configure(&mut command, image, arguments)?),
+    };
+    let booted = loader.as_ref().unwrap_or(image);
+    command.args(["-kernel", &memfd::path(&booted.file)]);
+
+    command.args(["-m", &format!("{}B", ram.bytes), "-machine", "memory-backend=ram"]);
     let (size, path) = (ram.bytes, memfd::path(&ram.file));
     command.args([
         "-object",
         &format!("memory-backend-file,id=ram,share=on,size={size},mem-path={path}"),
     ]);
 
-    let mut inherited = vec![image.file.as_fd(), ram.file.as_fd()];
-    for (id, socket) in
-        [("monitor", &qemu_monitor), ("console", &console), ("proxy", &qemu_ivshmem)]
-    {
+    let mut inherited = vec![image.file.as_fd(), booted.file.as_fd(), ram.file.as_fd()];
+    let sockets = [("monitor", &qemu_monitor), ("console", &port), ("proxy", &qemu_ivshmem)];
+    for (id, socket) in sockets.into_iter().chain(serial.iter().map(|socket| ("serial", socket))) {
         command.args(["-chardev", &format!("socket,id={id},fd={}", socket.as_raw_fd())]);
         inherited.push(socket.as_fd());
     }

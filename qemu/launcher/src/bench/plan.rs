@@ -1,0 +1,73 @@
+//! What each guest of a benchmark is granted, so that it can reach its peer and nothing else.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+
+use anyhow::Result;
+use perftest::{CUT_OFF, Role, SERVER_NAME, Settings};
+use univerbs_proxy::Grant;
+
+use super::Flags;
+use crate::boot::Plan;
+use crate::grants::Address;
+use crate::{refuse, sockets};
+
+const ANY_ADDRESS: &str = "0.0.0.0";
+
+pub fn plan(ends: &[Settings], flags: &Flags, device: &str) -> Result<Vec<Plan>> {
+    let port = ends[0].server_port;
+    let (mut sockets, server) = match flags.rdma_cm {
+        true if ends[0].is_cut_off => refuse!("{CUT_OFF}"),
+        true => (Vec::new().into_iter(), Some(server_address(flags, port, device)?.grant(false)?)),
+        false => (open_sockets(flags, port)?.into_iter(), None),
+    };
+    let plan = |settings: &Settings| {
+        let ways: &[bool] = match settings.role {
+            Role::Both => &[true, false],
+            Role::Server => &[true],
+            Role::Client => &[false],
+        };
+        let grant = |&listens| Some(Grant { name: SERVER_NAME.into(), listens, ..server.clone()? });
+        Plan {
+            name: format!("{} {} ({})", settings.kind, settings.verb, settings.role),
+            arguments: vec![settings.encode()],
+            streams: sockets.next().into_iter().collect(),
+            grants: ways.iter().filter_map(grant).collect(),
+        }
+    };
+    Ok(ends.iter().map(plan).collect())
+}
+
+pub fn announce_server(flags: &Flags, port: u16) {
+    eprintln!(
+        "Waiting for a client on {} port {port}",
+        flags.bind.as_deref().unwrap_or(ANY_ADDRESS)
+    );
+}
+
+fn server_address(flags: &Flags, port: u16, device: &str) -> Result<Address> {
+    let host = match flags.host.as_deref().or(flags.bind.as_deref()) {
+        Some(host) => host,
+        None if flags.server => ANY_ADDRESS,
+        None if device == univerbs_soft_hca::NAME => "127.0.0.1",
+        None => {
+            refuse!("-R with both ends here needs an IP address of {device}: give it with --bind")
+        }
+    };
+    Ok(Address { host: host.into(), port: Some(port) })
+}
+
+fn open_sockets(flags: &Flags, port: u16) -> Result<Vec<OwnedFd>> {
+    Ok(if flags.server {
+        let address = flags.bind.as_deref().unwrap_or(ANY_ADDRESS);
+        let listener = sockets::listen((address, port), &format!("{address} port {port}"))?;
+        announce_server(flags, port);
+        vec![listener]
+    } else if let Some(host) = &flags.host {
+        vec![sockets::connect((host.as_str(), port), &format!("{host} port {port}"))?]
+    } else if flags.guests == Some(2) {
+        UnixStream::pair().map(|(client, server)| vec![client.into(), server.into()])?
+    } else {
+        Vec::new()
+    })
+}
