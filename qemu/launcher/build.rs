@@ -1,4 +1,4 @@
-//! Builds the benchmark images and lists them for `image.rs` to embed.
+//! Builds the benchmark images and the loader of Hermit OS, and lists them for `image.rs` to embed.
 
 mod image_build;
 
@@ -6,14 +6,23 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 /// Each is a package with one binary of the same name.
-const IMAGES: &[&str] = &["bench-lat", "bench-bw"];
+const IMAGES: &[&str] = &["bench-lat", "bench-bw", "hermit-os-loader"];
 /// Everything in the workspace that those packages are built from.
-const SOURCES: &[&str] = &["Cargo.toml", "Cargo.lock", "hermit-app", "kernel-verbs", "perftest"];
+const SOURCES: &[&str] = &[
+    "Cargo.toml",
+    "Cargo.lock",
+    "bench-bw",
+    "bench-lat",
+    "hermit-app",
+    "hermit-os/loader",
+    "kernel-verbs",
+    "perftest",
+];
 
 fn main() {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    for source in SOURCES.iter().chain(IMAGES) {
+    for source in SOURCES {
         println!("cargo::rerun-if-changed=../../{source}");
     }
 

@@ -10,7 +10,7 @@ use crate::refuse;
 
 /// The kernel needs FSGSBASE.
 pub const CPU: &str = "qemu64,+fsgsbase,+rdtscp";
-/// The loader's limit.
+/// The firmware's room for it.
 const MAX_COMMAND_LINE_BYTES: usize = 4000;
 
 /// Adds the machine's options, and returns the loader, which QEMU is to boot.

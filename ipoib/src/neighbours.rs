@@ -1,0 +1,102 @@
+//! What is known of each address on the link. Traffic drives every retry, so there is no timer.
+
+use alloc::collections::{BTreeMap, VecDeque};
+use alloc::vec::Vec;
+use core::net::Ipv4Addr;
+use core::time::Duration;
+
+use kernel_verbs::time::Instant;
+use kernel_verbs::{QueuePair, RC};
+
+use crate::connected::Link;
+use crate::queues::{Destination, Queues};
+
+const MAX_NEIGHBOURS: usize = 1024;
+const MAX_WAITING_PACKETS: usize = 4;
+const RETRY: Duration = Duration::from_secs(1);
+/// After this long an address is asked for again, and used meanwhile.
+const FRESH_FOR: Duration = Duration::from_secs(60);
+
+/// Lets something happen at most once in a while.
+#[derive(Default)]
+pub struct Pace(Option<Instant>);
+
+impl Pace {
+    pub fn is_due(&mut self) -> bool {
+        let now = Instant::now();
+        let is_due = self.0.is_none_or(|next| now >= next);
+        if is_due {
+            self.0 = Some(now + RETRY);
+        }
+        is_due
+    }
+}
+
+#[derive(Default)]
+pub struct Neighbour {
+    pub destination: Option<Destination>,
+    pub link: Option<Link>,
+    pub waiting: VecDeque<Vec<u8>>,
+    pub asking: Pace,
+    pub offering: Pace,
+}
+
+impl Neighbour {
+    pub fn was_heard(&mut self) {
+        self.asking = Pace(Some(Instant::now() + FRESH_FOR));
+    }
+
+    /// Keeps `packet` until the address is known. Returns whether an older one had to go.
+    pub fn hold(&mut self, packet: &[u8]) -> bool {
+        self.waiting.push_back(packet.into());
+        self.waiting.len() > MAX_WAITING_PACKETS && self.waiting.pop_front().is_some()
+    }
+}
+
+#[derive(Default)]
+pub struct Neighbours {
+    pub table: BTreeMap<Ipv4Addr, Neighbour>,
+    /// Destroying a queue pair at once could lose the completions, and so the buffers, of its receives.
+    retired: VecDeque<(Instant, QueuePair<RC>)>,
+}
+
+impl Neighbours {
+    /// The entry for `ip`. In a full table it replaces the one that is due for a question first.
+    pub fn entry(&mut self, ip: Ipv4Addr) -> &mut Neighbour {
+        if self.table.len() >= MAX_NEIGHBOURS
+            && !self.table.contains_key(&ip)
+            && let Some((&stalest, _)) =
+                self.table.iter().min_by_key(|(_, neighbour)| neighbour.asking.0)
+        {
+            self.disconnect(stalest);
+            self.table.remove(&stalest);
+        }
+        self.table.entry(ip).or_default()
+    }
+
+    pub fn disconnect(&mut self, ip: Ipv4Addr) {
+        let link = self.table.get_mut(&ip).and_then(|neighbour| neighbour.link.take());
+        if let Some(Link::Connected { qp, .. }) = link {
+            // It fails only if the device is lost, which the next poll reports.
+            let _ = qp.flush();
+            self.retired.push_back((Instant::now() + RETRY, qp));
+        }
+    }
+
+    /// Drops the connection whose queue pair has failed. Its peer may have moved, so it is asked for.
+    pub fn fail(&mut self, qpn: u32) {
+        let owns =
+            |neighbour: &Neighbour| neighbour.link.as_ref().is_some_and(|link| link.qpn() == qpn);
+        if let Some((&ip, neighbour)) = self.table.iter_mut().find(|(_, neighbour)| owns(neighbour))
+        {
+            neighbour.asking = Pace::default();
+            self.disconnect(ip);
+        }
+    }
+
+    pub fn destroy_retired(&mut self, queues: &mut Queues) {
+        while let Some((_, qp)) = self.retired.pop_front_if(|(end, _)| Instant::now() >= *end) {
+            queues.release(qp.destroy().unwrap_or_default());
+        }
+    }
+}
