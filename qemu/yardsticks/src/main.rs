@@ -2,6 +2,7 @@
 //! and ratios are taken within the round. `bare` shares no code with the product.
 
 mod bare;
+mod guests;
 mod programs;
 mod report;
 mod rxe;
@@ -25,6 +26,8 @@ const SECTIONS: &[Section] = &[
     ("overheads", speed::overheads),
     ("fairness", sharing::fairness),
     ("growth", sharing::growth),
+    ("hermit-os", guests::hermit_os),
+    ("ipoib", guests::ipoib),
     ("rxe", rxe::against_stock),
 ];
 

@@ -1,5 +1,8 @@
 //! One suite of verbs tests, for every device and every kind of guest. A failure is a panic.
 //!
+//! The guest needs `--cm-listen` and `--cm-connect` for its own address: on RoCE that of its GID,
+//! and otherwise 127.0.0.1.
+//!
 //! Each test expects what the InfiniBand specification says. `quirks` lists where rxe does otherwise.
 #![no_std]
 
@@ -17,6 +20,7 @@ macro_rules! tests {
 }
 
 mod completions;
+mod connections;
 mod datagrams;
 pub mod differential;
 mod errors;
@@ -44,6 +48,7 @@ const MODULES: &[&[Test]] = &[
     shared_queues::TESTS,
     windows::TESTS,
     lifetimes::TESTS,
+    connections::TESTS,
 ];
 
 /// What the suite needs from the kernel that it runs on.

@@ -14,7 +14,7 @@ mod user;
 use std::process::Command;
 
 pub use process::{Finished, Running, eventually, run, spawn};
-pub use products::{binary, build_everything, image, in_lab, workspace};
+pub use products::{binary, build_everything, hermit_os_image, image, in_lab, workspace};
 pub use raw_guest::{Failure, RawContext, RawGuest, RawQp, sealed_ram};
 pub use service::Service;
 pub use spy::{Record, Spy};

@@ -64,7 +64,20 @@ pub fn image(name: &str) -> String {
     path.clone()
 }
 
-/// Builds the binary and every image, and returns the directory of the images.
+/// The path of the program `name` of hermit-os/guests.
+pub fn hermit_os_image(name: &str) -> String {
+    static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| {
+        if !in_lab() {
+            let mut build = Command::new(workspace().join("hermit-os/build"));
+            let output = build.env("CARGO_TARGET_DIR", target_dir()).output().expect("bash starts");
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        }
+        target_dir().join("hermit-os/x86_64-unknown-hermit/release")
+    });
+    DIRECTORY.join(name).display().to_string()
+}
+
+/// Builds the binary and every image of hermit-app, and returns the directory of the images.
 pub fn build_everything() -> PathBuf {
     binary();
     build_images(&["--bins"]);

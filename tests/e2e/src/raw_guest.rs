@@ -17,8 +17,8 @@ use kernel_verbs_abi::verbs::*;
 use kernel_verbs_abi::{Handle, PAGE_BYTES, RingMemory, VERSION, completion};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
-use univerbs_proxy::Segment;
 use univerbs_proxy::client::{Attachment, Connection, GuestSpec};
+use univerbs_proxy::{Grant, Segment};
 use zerocopy::{FromBytes, IntoBytes};
 
 /// A memfd as the proxy demands it.
@@ -91,6 +91,9 @@ impl RawGuest {
     /// The size of a [`RawContext`]'s region.
     pub const REGION_BYTES: u64 = 16 << 20;
 
+    /// The name under which it may listen at the loopback address, and connect to it.
+    pub const HOST: &str = "here";
+
     /// Attaches to the proxy at `socket`, without the handshake.
     pub fn attach(socket: &str, name: &str) -> Self {
         let ram = sealed_ram(2 * Self::HALF);
@@ -99,7 +102,14 @@ impl RawGuest {
             offset,
             length: Self::HALF,
         });
-        let spec = GuestSpec::new(name, ram.as_fd(), segments.into(), DataPath::RING);
+        let mut spec = GuestSpec::new(name, ram.as_fd(), segments.into(), DataPath::RING);
+        let grant = |listens| Grant {
+            name: Self::HOST.into(),
+            ip: [127, 0, 0, 1].into(),
+            port: None,
+            listens,
+        };
+        spec.grants = [true, false].map(grant).into();
         let attachment = Connection::open(socket.as_ref())
             .and_then(|proxy| proxy.attach(spec))
             .expect("the proxy lives");

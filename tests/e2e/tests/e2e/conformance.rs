@@ -6,7 +6,7 @@ use std::process::Command;
 use harness::*;
 use serde_json::Value;
 
-use crate::on_both_devices;
+use crate::{granting, on_both_devices};
 
 pub fn assert_all_passed(finished: Finished) {
     let listed = univerbs!("run @conformance-guest -d soft0 --guest process -- --list").success();
@@ -16,18 +16,19 @@ pub fn assert_all_passed(finished: Finished) {
 
 on_both_devices! {
     fn in_a_process(device) {
-        assert_all_passed(univerbs!("run @conformance-guest -d {device} --guest process"));
+        assert_all_passed(univerbs!("run @conformance-guest {} --guest process", granting(device)));
     }
 
     fn in_a_vm(device) {
-        assert_all_passed(univerbs!("run @conformance-guest -d {device}"));
+        assert_all_passed(univerbs!("run @conformance-guest {}", granting(device)));
     }
 }
 
 #[test]
 fn on_the_hypercall_path() {
     assert_all_passed(univerbs!(
-        "run @conformance-guest -d soft0 --guest process --data-path hypercall"
+        "run @conformance-guest {} --guest process --data-path hypercall",
+        granting("soft0")
     ));
 }
 

@@ -246,6 +246,7 @@ fn random_flags_are_refused_or_obeyed() {
         ("-b", &[""]),
         ("-e", &[""]),
         ("-g", &[""]),
+        ("-R", &[""]),
         ("--use-srq", &[""]),
         ("--reversed", &[""]),
         ("--mr_per_qp", &[""]),

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use fastrand::Rng;
 use harness::*;
 use kernel_verbs_abi::Handle;
+use kernel_verbs_abi::addressing::*;
 use kernel_verbs_abi::command::*;
 use kernel_verbs_abi::shared::Lines;
 use kernel_verbs_abi::submission::{Head, RECEIVE, SHARED_RECEIVE};
@@ -24,6 +25,7 @@ struct Tally {
     slots: u64,
     successes: u64,
     detached: u64,
+    connection_requests: u64,
 }
 
 struct Session<'a> {
@@ -58,12 +60,28 @@ impl Session<'_> {
         runs: &[PageRun],
         creates: Option<ObjectKind>,
     ) -> Result<(), Failure> {
-        let (mut body, mut verb) = (RawGuest::body(&command, runs), C::VERB);
+        self.send(C::VERB, RawGuest::body(&command, runs), creates)
+    }
+
+    fn call_with_name<C: Command>(
+        &mut self,
+        command: C,
+        creates: Option<ObjectKind>,
+    ) -> Result<(), Failure> {
+        self.send(C::VERB, [RawGuest::body(&command, &[]), RawGuest::HOST.into()].concat(), creates)
+    }
+
+    fn send(
+        &mut self,
+        mut verb: Verb,
+        mut body: Vec<u8>,
+        creates: Option<ObjectKind>,
+    ) -> Result<(), Failure> {
         match self.dice.u8(..18) {
             0 => body.truncate(self.dice.usize(..=body.len())),
             1 => verb = Verb(self.dice.u32(..48)),
             2 => body.iter_mut().for_each(|byte| *byte = self.dice.u8(..)),
-            3..6 if !body.is_empty() => {
+            3..6 if body.len() >= 4 => {
                 let at = self.dice.usize(..body.len() / 4) * 4;
                 body[at..at + 4].copy_from_slice(&self.awkward().to_le_bytes());
             }
@@ -72,6 +90,15 @@ impl Session<'_> {
         match self.guest.exchange(verb, self.context.handle, &body, body.len() as u64) {
             Ok(reply) => {
                 self.tally.answered += 1;
+                if let (Verb::CM_NEXT_EVENT, Ok((event, _))) =
+                    (verb, CmEvent::read_from_prefix(&reply))
+                {
+                    self.objects.extend(
+                        (event.request != Handle::NONE)
+                            .then_some((ObjectKind::CM_ID, event.request)),
+                    );
+                    self.tally.connection_requests += u64::from(event.request != Handle::NONE);
+                }
                 self.objects
                     .extend(creates.zip(Handle::read_from_prefix(&reply).ok().map(|read| read.0)));
                 self.keys.extend(Keys::read_from_bytes(&reply).ok().map(|keys| keys.rkey));
@@ -159,6 +186,24 @@ impl Session<'_> {
         }
     }
 
+    fn connect(&mut self) -> Result<(), Failure> {
+        let (id, qp, port) =
+            (self.pick(ObjectKind::CM_ID), self.pick(ObjectKind::QP), self.dice.u16(1..3));
+        let (step, state) =
+            (Step(self.dice.choice([1, 1, 2, 2, 3, 4, 4, 5]).unwrap()), self.dice.u32(1..4));
+        match self.dice.u8(..20) {
+            0 => self.call_with_name(
+                CmListen { backlog: 2, port, reserved: 0 },
+                Some(ObjectKind::CM_ID),
+            ),
+            1 => self.call_with_name(CmResolve { port }, Some(ObjectKind::CM_ID)),
+            2 => self.call_with_name(ResolvePath { port: 1 }, None),
+            3 => self.call(CmQpAttr { id, state }, &[], None),
+            4..10 => self.call(CmNextEvent { id }, &[], None),
+            _ => self.call(CmStep { id, step, qp, terms: CmTerms::default() }, &[], None),
+        }
+    }
+
     fn add_qp(&mut self) -> Result<(), Failure> {
         let transport = self.dice.choice(TRANSPORTS).unwrap();
         let srq = if self.dice.u8(..4) == 0 { self.pick(ObjectKind::SRQ) } else { Handle::NONE };
@@ -239,7 +284,8 @@ impl Session<'_> {
                     lines[self.dice.usize(..2)][self.dice.usize(..2)]
                         .store(self.dice.u64(..), Relaxed);
                 }
-                1..300 => self.request(),
+                1..250 => self.request(),
+                250..400 => self.connect()?,
                 _ => self.hypercall()?,
             }
             while let Some(entry) = self.context.completions.take() {
@@ -288,5 +334,6 @@ fn no_session_makes_the_proxy_panic_hang_or_leak() {
     assert!(
         [tally.answered, tally.refused, tally.successes].iter().all(|&count| count > sessions)
             && tally.detached > 0
+            && tally.connection_requests > 0
     );
 }

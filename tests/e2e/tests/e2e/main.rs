@@ -1,5 +1,6 @@
 //! The `univerbs` command as users run it. One program, so that the lab boots once for all of it.
 
+mod addressing;
 mod benchmarks;
 mod boundary;
 mod conformance;
@@ -8,7 +9,11 @@ mod examples;
 mod failures;
 mod flags;
 mod fuzz;
+mod hermit_os;
+mod installation;
+mod ipoib;
 mod misbehaviour;
+mod paths;
 mod peers;
 mod plot;
 mod refusals;
@@ -34,6 +39,16 @@ fn column(document: &Value, name: &str) -> Vec<f64> {
     rows.iter()
         .map(|row| row[name].as_f64().unwrap_or_else(|| panic!("no {name} in {row}")))
         .collect()
+}
+
+/// An IP address at which guests on `device` reach each other.
+fn address_on(device: &str) -> &'static str {
+    if device == "soft0" { "127.0.0.1" } else { "192.0.2.1" }
+}
+
+/// The flags that put a guest on `device`, and let it connect to itself.
+fn granting(device: &str) -> String {
+    format!("-d {device} --cm-listen {0} --cm-connect {0}", address_on(device))
 }
 
 /// Declares a test for soft0, and its twin for rxe.

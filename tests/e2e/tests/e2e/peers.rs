@@ -20,8 +20,10 @@ fn pair(service: &Service, server: &str, client: &str) -> [Running; 2] {
 #[test]
 fn our_server_and_client_run_every_benchmark() {
     let service = Service::start("-d soft0");
-    for benchmark in BENCHMARKS {
-        let line = format!("{benchmark} -n 50 --verify");
+    for (benchmark, way) in
+        BENCHMARKS.iter().flat_map(|benchmark| [(benchmark, ""), (benchmark, "-R")])
+    {
+        let line = format!("{benchmark} -n 50 --verify {way}");
         let [_, client] = pair(&service, &line, &line).map(|end| end.finish().success());
         assert!(
             client.stdout.lines().any(|row| row.split_whitespace().nth(1) == Some("50")),
@@ -49,7 +51,15 @@ fn ends_that_differ_both_name_the_field_and_its_values() {
 #[test]
 fn a_peer_that_dies_in_the_traffic_is_named() {
     let service = Service::start("-d soft0");
-    for line in ["lat write", "lat send -e", "bw send -c UD -s 8", "bw write", "lat read"] {
+    for line in [
+        "lat write",
+        "lat write -R",
+        "bw read -R",
+        "lat send -e",
+        "bw send -c UD -s 8",
+        "bw write",
+        "lat read",
+    ] {
         for victim in 0..2 {
             let line = format!("{line} -n 100000000");
             let mut ends = Vec::from(pair(&service, &line, &line));
@@ -58,6 +68,15 @@ fn a_peer_that_dies_in_the_traffic_is_named() {
             ends.remove(0).finish().fails(1, "the peer");
         }
     }
+}
+
+#[test]
+fn ends_on_two_private_devices_are_told_to_share_one() {
+    let line = format!("lat write -d soft0 --guest process -p {}", free_port());
+    let mut server = start!("{line} --server --bind 127.0.0.1");
+    server.wait_for("Waiting for a client");
+    univerbs!("{line} 127.0.0.1").fails(1, "give both ends --proxy");
+    server.finish().fails(1, "give both ends --proxy");
 }
 
 #[test]
