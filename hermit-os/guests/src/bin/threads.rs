@@ -59,7 +59,7 @@ fn main() -> Result<()> {
     };
     let workers = (0..WORKERS).map(start_worker).collect::<Result<Vec<_>>>()?;
 
-    let mut tickets = std::collections::HashSet::new();
+    let mut tickets = std::collections::BTreeSet::new();
     for (worker, _qp) in workers {
         tickets.extend(worker.join().expect("the worker has not panicked")?);
     }

@@ -2,6 +2,7 @@
 
 mod child;
 mod console;
+mod farewell;
 mod guest;
 mod image;
 mod memfd;
