@@ -44,6 +44,17 @@ pub struct Id {
     context: ContextId,
     backlog: usize,
     news: VecDeque<CmNews>,
+    /// The peer of a request that has not been accepted. Until then Linux drops its events.
+    caller: Option<SocketAddr>,
+}
+
+impl Id {
+    /// Makes up for the event that Linux has dropped.
+    fn note_callers_leaving(&mut self) {
+        let event = |peer| CmEvent::new(CmEventKind::REJECTED, RejectReason::GAVE_UP.0, peer);
+        let news = |event| CmNews { event, private_data: Vec::new(), request: None };
+        self.news.extend(self.caller.take().map(event).map(news));
+    }
 }
 
 fn api() -> Result<&'static Cm> {
@@ -88,7 +99,13 @@ impl HostHca {
     }
 
     fn adopt(&mut self, cm: *mut rdma_cm_id, context: ContextId, backlog: usize) -> CmId {
-        let index = self.connections.ids.insert(Id { cm, context, backlog, news: VecDeque::new() });
+        let index = self.connections.ids.insert(Id {
+            cm,
+            context,
+            backlog,
+            news: VecDeque::new(),
+            caller: None,
+        });
         // SAFETY: live, and the field is the application's.
         unsafe { (*cm).context = index as usize };
         CmId(index)
@@ -171,7 +188,7 @@ impl HostHca {
                     self.destroy_id(request);
                     return None;
                 }
-                news.request = Some(request);
+                (self.id(request).caller, news.request) = (Some(event.peer()), Some(request));
             }
             kind if kind > CmEventKind::DEVICE_REMOVAL => return None,
             _ => {}
@@ -211,9 +228,8 @@ impl ConnectionManager for HostHca {
         let (mut attr, mut mask) =
             (ibv_qp_attr { qp_state: state.0.into(), ..Default::default() }, 0);
         // SAFETY: live.
-        done("rdma_init_qp_attr", unsafe {
-            (api()?.rdma_init_qp_attr)(self.id(id).cm, &mut attr, &mut mask)
-        })?;
+        let code = unsafe { (api()?.rdma_init_qp_attr)(self.id(id).cm, &mut attr, &mut mask) };
+        done("rdma_init_qp_attr", code).inspect_err(|_| self.id(id).note_callers_leaving())?;
         Ok(QpChange { mask: QpAttrMask::from_bits_truncate(mask), attr: convert::qp(&attr) })
     }
 
@@ -243,7 +259,14 @@ impl ConnectionManager for HostHca {
                 _ => libc::EINVAL,
             }
         };
-        done(&format!("rdma_{step}"), code)
+        let outcome = done(&format!("rdma_{step}"), code);
+        match outcome {
+            Ok(()) => self.id(id).caller = None,
+            // This fails too if the caller has left.
+            Err(_) if self.id(id).caller.is_some() => _ = self.qp_change(id, QpState::RTR),
+            Err(_) => {}
+        }
+        outcome
     }
 
     fn next_news(&mut self, id: CmId) -> Option<CmNews> {

@@ -33,6 +33,9 @@ pub enum Quirk {
     AnyQpOfThePeerIsHeard,
     /// A window's key reaches the whole region under it: rxe checks the range against the region.
     WindowRangeIsNotChecked,
+    /// A receive does not say that its sender has invalidated a key: rxe passes on the kernel's flag,
+    /// which is another bit than that of libibverbs.
+    InvalidationIsNotFlagged,
 }
 
 impl Rig {

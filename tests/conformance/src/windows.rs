@@ -73,7 +73,8 @@ tests! {
         bound.b.post_receive(0, ())?;
         bound.a.post(Request::send(()).invalidating(bound.start.rkey))?;
         let wc = succeeds(&rig.b, 0, WcOpcode::RECEIVE);
-        assert!(wc.flags.contains(WcFlags::WITH_INVALIDATE) && wc.immediate == bound.start.rkey);
+        let named = wc.flags.contains(WcFlags::WITH_INVALIDATE).then_some(wc.immediate);
+        assert_eq!(named, rig.unless(Quirk::InvalidationIsNotFlagged, Some(bound.start.rkey), None));
         succeeds(&rig.a, 0, WcOpcode::SEND);
         bound.write(rig, bound.start, DENIED)?;
     }

@@ -53,8 +53,10 @@ impl End {
         Ok(Self { qp, channel, sends, receives, messages, text: pd.region(1 << 16, access)? })
     }
 
-    fn finish_send(&self) -> Result<()> {
-        self.sends.wait(TIMEOUT)?.check().map(drop)
+    /// Waits for a completion, or for the reason why none will come.
+    fn complete(&self, cq: &CompletionQueue) -> Result<()> {
+        let look = || cq.poll().transpose().or(self.channel.check().err().map(Err));
+        cq.context().wait_until(Wake::COMPLETION | Wake::NOTICE, TIMEOUT, look)??.check().map(drop)
     }
 
     fn send(&self, place: Remote, length: usize) -> Result<()> {
@@ -62,16 +64,11 @@ impl End {
             u128::from(place.address) << 64 | u128::from(place.rkey) << 32 | length as u128;
         self.messages.write(0, &message.to_be_bytes());
         self.qp.post(Request::send(self.messages.slice(..MESSAGE_BYTES)))?;
-        self.finish_send()
+        self.complete(&self.sends)
     }
 
-    /// The next message, or the reason why none will come.
     fn receive(&self) -> Result<(Remote, usize)> {
-        let look = || self.receives.poll().transpose().or(self.channel.check().err().map(Err));
-        self.receives
-            .context()
-            .wait_until(Wake::COMPLETION | Wake::NOTICE, TIMEOUT, look)??
-            .check()?;
+        self.complete(&self.receives)?;
         let mut message = [0; MESSAGE_BYTES];
         self.messages.read(MESSAGE_BYTES, &mut message);
         self.qp.post_receive(0, self.messages.slice(MESSAGE_BYTES..))?;
@@ -83,11 +80,11 @@ impl End {
     fn echo(&self) -> Result<()> {
         let (source, length) = self.receive()?;
         self.qp.post(Request::read(self.text.slice(..length), source))?;
-        self.finish_send()?;
+        self.complete(&self.sends)?;
         self.send(Remote::default(), 0)?;
         let (sink, room) = self.receive()?;
         self.qp.post(Request::write(self.text.slice(..length.min(room)), sink))?;
-        self.finish_send()?;
+        self.complete(&self.sends)?;
         self.send(Remote::default(), 0)
     }
 
