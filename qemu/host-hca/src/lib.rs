@@ -45,7 +45,7 @@ pub struct HostHca {
     contexts: Slab<Context>,
     pds: Slab<*mut ibv_pd>,
     mrs: Slab<(*mut ibv_mr, Mapping)>,
-    mws: Slab<*mut ibv_mw>,
+    mws: Slab<Window>,
     cqs: Slab<Cq>,
     qps: Slab<Qp>,
     srqs: Slab<*mut ibv_srq>,
@@ -76,6 +76,14 @@ struct Qp {
     verbs: *mut ibv_qp,
     send_cq: CqId,
     recv_cq: CqId,
+}
+
+#[derive(Clone, Copy)]
+struct Window {
+    /// Null once it has had to go with its queue pair.
+    verbs: *mut ibv_mw,
+    /// The number of the queue pair of its last bind.
+    qpn: Option<u32>,
 }
 
 struct DeviceList {

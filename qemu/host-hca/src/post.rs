@@ -64,7 +64,7 @@ impl HostHca {
                 wr.wr = [ah, u64::from(qpn) | u64::from(qkey) << 32, 0, 0];
             }
             Target::Window(bind) => {
-                wr.mw = live(&self.mws, bind.window.0);
+                wr.mw = live(&self.mws, bind.window.0).verbs;
                 wr.mr = self.mrs.get(bind.region.0).expect("the region exists").0;
                 (wr.mw_rkey, wr.mw_address, wr.mw_length) = (bind.rkey, bind.address, bind.length);
                 // The access travelled in place of an immediate, and rxe refuses a bind that has one.
@@ -77,7 +77,17 @@ impl HostHca {
     pub(crate) fn send(&mut self, qp: QpId, list: &SendList) -> Result<(), PostRefusal> {
         self.scratch.requests.clear();
         self.scratch.sges.clear();
-        for (request, data) in list.iter() {
+        let mut refusal = Ok(());
+        for (index, (request, data)) in list.iter().enumerate() {
+            if let Target::Window(bind) = request.target {
+                let window = self.mws.get_mut(bind.window.0).expect("the window exists");
+                // SAFETY: the QP is alive.
+                window.qpn = Some(unsafe { (*live(&self.qps, qp.0).verbs).qp_num });
+                if window.verbs.is_null() {
+                    refusal = Err(PostRefusal { index, errno: Errno::EINVAL });
+                    break;
+                }
+            }
             let num_sge = match data {
                 Data::Registered(sges) => self.scratch.add_sges(sges),
                 // The provider reads an inline address as a pointer of this process.
@@ -90,6 +100,9 @@ impl HostHca {
             self.scratch.requests.push(request);
         }
 
+        if self.scratch.requests.is_empty() {
+            return refusal;
+        }
         // Both vectors have stopped growing, so pointers into them hold.
         let (first, count) = (self.scratch.requests.as_mut_ptr(), self.scratch.requests.len());
         let mut sges = self.scratch.sges.as_ptr();
@@ -121,7 +134,7 @@ impl HostHca {
                 index: (bad.addr() - first.addr()) / size_of::<ibv_send_wr>(),
                 errno,
             }),
-            _ => Ok(()),
+            _ => refusal,
         }
     }
 

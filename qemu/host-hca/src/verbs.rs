@@ -12,7 +12,7 @@ use univerbs_proxy::device::*;
 
 use crate::completions::Cq;
 use crate::ffi::verbs::*;
-use crate::{Context, HostHca, Qp, convert, created, done, failed, live};
+use crate::{Context, HostHca, Qp, Window, convert, created, done, failed, live};
 
 impl HostHca {
     pub(crate) fn query_device(&mut self, name: &str) -> Result<DeviceAttr> {
@@ -82,6 +82,18 @@ impl HostHca {
             }
             error
         })
+    }
+}
+
+impl Window {
+    fn dealloc(&mut self) -> Result<()> {
+        // SAFETY: live, or null.
+        let code = unsafe {
+            self.verbs.as_ref().map_or(0, |mw| {
+                (*mw.context).dealloc_mw.map_or(libc::EOPNOTSUPP, |dealloc| dealloc(self.verbs))
+            })
+        };
+        done("ibv_dealloc_mw", code).map(|()| self.verbs = ptr::null_mut())
     }
 }
 
@@ -238,16 +250,12 @@ impl Device for HostHca {
                 .alloc_mw
                 .ok_or_else(|| Error::new(Errno::EOPNOTSUPP, "memory windows are unsupported"))?;
             let mw = created("ibv_alloc_mw", alloc(pd, IBV_MW_TYPE_2))?;
-            Ok((MwId(self.mws.insert(mw)), (*mw).rkey))
+            Ok((MwId(self.mws.insert(Window { verbs: mw, qpn: None })), (*mw).rkey))
         }
     }
 
     fn dealloc_window(&mut self, id: MwId) -> Result<()> {
-        let mw = live(&self.mws, id.0);
-        // SAFETY: live.
-        let code =
-            unsafe { (*(*mw).context).dealloc_mw.map_or(libc::EOPNOTSUPP, |dealloc| dealloc(mw)) };
-        done("ibv_dealloc_mw", code).map(|()| _ = self.mws.remove(id.0))
+        live(&self.mws, id.0).dealloc().map(|()| _ = self.mws.remove(id.0))
     }
 
     fn create_cq(&mut self, context: ContextId, depth: u32, cookie: Cookie) -> Result<CqId> {
@@ -324,9 +332,25 @@ impl Device for HostHca {
     }
 
     fn destroy_qp(&mut self, qp: QpId) -> Result<()> {
-        // SAFETY: live.
-        done("ibv_destroy_qp", unsafe { (self.api.ibv_destroy_qp)(live(&self.qps, qp.0).verbs) })
-            .map(|()| _ = self.qps.remove(qp.0))
+        let (api, verbs) = (self.api, live(&self.qps, qp.0).verbs);
+        // SAFETY: live, until a call succeeds.
+        let destroy = || done("ibv_destroy_qp", unsafe { (api.ibv_destroy_qp)(verbs) });
+        if let Err(error) = destroy() {
+            if error.errno != Errno::EBUSY {
+                return Err(error);
+            }
+            // Some devices keep a QP while a window is bound through it. Left alive, it would serve its peer.
+            self.modify_qp(qp, &QpAttr::default(), QpAttrMask::STATE)?;
+            // SAFETY: live.
+            let qpn = Some(unsafe { (*verbs).qp_num });
+            self.mws
+                .iter_mut()
+                .filter(|(_, window)| window.qpn == qpn)
+                .try_for_each(|(_, window)| window.dealloc())?;
+            destroy()?;
+        }
+        self.qps.remove(qp.0);
+        Ok(())
     }
 
     fn attach_multicast(&mut self, qp: QpId, gid: Gid, lid: u16) -> Result<()> {

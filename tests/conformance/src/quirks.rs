@@ -36,6 +36,9 @@ pub enum Quirk {
     /// A receive does not say that its sender has invalidated a key: rxe passes on the kernel's flag,
     /// which is another bit than that of libibverbs.
     InvalidationIsNotFlagged,
+    /// A QP cannot be destroyed while a window is bound through it, as for type 2A. The proxy frees
+    /// such windows first, and they cannot be bound again.
+    WindowsGoWithTheirQp,
 }
 
 impl Rig {

@@ -90,6 +90,16 @@ tests! {
         completes(&rig.b, 0, WcStatus::WINDOW_BIND_ERROR);
     }
 
+    fn a_qp_can_be_destroyed_under_its_window(rig) {
+        let Bound { b, window, region, .. } = Bound::new(rig)?;
+        b.destroy()?;
+        if rig.has(Quirk::WindowsGoWithTheirQp) {
+            let (_a, b) = rig.pair::<RC>()?;
+            b.post(Request::bind(&window, &region, 0..8, Access::REMOTE_READ))?;
+            completes(&rig.b, 0, WcStatus::LOCAL_QP_OPERATION_ERROR);
+        }
+    }
+
     fn a_window_keeps_its_region_alive(rig) {
         let Bound { a, b: _b, window, region, start } = Bound::new(rig)?;
         drop(region);
