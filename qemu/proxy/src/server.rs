@@ -9,6 +9,7 @@ use kernel_verbs_abi::command::{self, ObjectKind};
 use kernel_verbs_abi::sleep::Activity;
 use rustix::event::epoll::EventFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::client::Connection;
 use crate::context::Place;
@@ -105,7 +106,7 @@ impl Proxy {
     }
 
     fn serve(&mut self) -> io::Result<()> {
-        let (mut last_work, mut last_descriptors) = (Instant::now(), Instant::now());
+        let [mut last_work, mut last_idle, mut last_descriptors] = [Instant::now(); 3];
         loop {
             let mut busy = false;
             for _ in 0..TURNS_PER_CLOCK_READING {
@@ -123,8 +124,10 @@ impl Proxy {
                 self.review_spin(now);
             }
             if busy {
-                self.policy.note_work(now - last_work);
+                self.policy.note_work(now - last_work, last_idle - last_work);
                 last_work = now;
+            } else {
+                last_idle = now;
             }
             let sleeps = !busy && now - last_work >= self.policy.spin.proxy;
             if sleeps || now - last_descriptors > DESCRIPTOR_PERIOD {
@@ -245,7 +248,8 @@ impl Proxy {
     fn review_spin(&mut self, now: Instant) {
         let busy_guests =
             self.guests.iter_mut().map(|(_, guest)| usize::from(guest.wants_a_core())).sum();
-        self.policy.review(now, busy_guests);
+        let processor_time = clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default();
+        self.policy.review(now, processor_time, busy_guests);
         let nanoseconds = self.policy.spin.guests.as_nanos() as u64;
         for (_, guest) in self.guests.iter() {
             let advice = guest.mailbox.view.spin_nanoseconds();

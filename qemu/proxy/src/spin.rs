@@ -1,6 +1,7 @@
 //! When spinning pays. A spinner that shares its core with the side that it waits for turns
 //! microseconds into scheduler slices, so each side spins only while the cores go round.
 
+use std::mem::{replace, take};
 use std::time::{Duration, Instant};
 
 /// Longer than the slowest wake-up, and than the copy of the largest benchmark message.
@@ -26,7 +27,11 @@ pub(crate) struct Spin {
 pub(crate) struct Policy {
     fixed: Option<Duration>,
     cores: usize,
-    stalls: u32,
+    /// Work that came only after a spin had run out.
+    late_work: u32,
+    /// Long gaps within busy stretches: the proxy lost its core, or only had much to do.
+    gaps: u32,
+    processor_time: Duration,
     stalled_periods: u32,
     spins_from: Instant,
     pub reviewed: Instant,
@@ -38,19 +43,40 @@ impl Policy {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let spin = Spin { proxy: Duration::ZERO, guests: Duration::ZERO };
         let now = Instant::now();
-        Self { fixed, cores, stalls: 0, stalled_periods: 0, spins_from: now, reviewed: now, spin }
+        Self {
+            fixed,
+            cores,
+            late_work: 0,
+            gaps: 0,
+            processor_time: Duration::ZERO,
+            stalled_periods: 0,
+            spins_from: now,
+            reviewed: now,
+            spin,
+        }
     }
 
-    /// Notes that work has come after this `pause`.
+    /// Notes that work has come `pause` after the last, of which `idle` was seen to pass without any.
     #[inline]
-    pub fn note_work(&mut self, pause: Duration) {
-        self.stalls += u32::from(pause >= WITH_A_CORE_EACH);
+    pub fn note_work(&mut self, pause: Duration, idle: Duration) {
+        if idle >= WITH_A_CORE_EACH {
+            self.late_work += 1;
+        } else if pause >= WITH_A_CORE_EACH {
+            self.gaps += 1;
+        }
     }
 
-    pub fn review(&mut self, now: Instant, busy_guests: usize) {
-        let periods = ((now - self.reviewed).as_micros() / REVIEW_PERIOD.as_micros()).max(1);
-        let stalled = u128::from(std::mem::take(&mut self.stalls)) >= u128::from(STALLS) * periods
-            && !self.spin.proxy.is_zero();
+    /// `processor_time` is what the proxy's thread has used so far.
+    pub fn review(&mut self, now: Instant, processor_time: Duration, busy_guests: usize) {
+        let (elapsed, used) = (
+            now - self.reviewed,
+            processor_time.saturating_sub(replace(&mut self.processor_time, processor_time)),
+        );
+        let shared_its_core = used < elapsed * 3 / 4;
+        let stalls = take(&mut self.late_work) + take(&mut self.gaps) * u32::from(shared_its_core);
+        let periods = (elapsed.as_micros() / REVIEW_PERIOD.as_micros()).max(1);
+        let stalled =
+            u128::from(stalls) >= u128::from(STALLS) * periods && !self.spin.proxy.is_zero();
         (self.reviewed, self.stalled_periods) =
             (now, if stalled { self.stalled_periods + 1 } else { 0 });
         if self.stalled_periods == STALLED_PERIODS {
@@ -66,5 +92,27 @@ impl Policy {
             None => (Duration::ZERO, Duration::ZERO),
         };
         self.spin = Spin { proxy, guests };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether it still spins after periods with work every 2 ms.
+    fn spins_on(idle: Duration, share: f64) -> bool {
+        let mut policy = Policy { cores: 2, ..Policy::new(None) };
+        let start = policy.reviewed;
+        for elapsed in (1..10).map(|period| REVIEW_PERIOD * period) {
+            (0..5).for_each(|_| policy.note_work(2 * WITH_A_CORE_EACH, idle));
+            policy.review(start + elapsed, elapsed.mul_f64(share), 1);
+        }
+        !policy.spin.proxy.is_zero()
+    }
+
+    #[test]
+    fn spinning_stops_on_a_shared_core_but_not_for_slow_work() {
+        assert!(spins_on(Duration::ZERO, 1.0));
+        assert!(!spins_on(Duration::ZERO, 0.5) && !spins_on(WITH_A_CORE_EACH, 1.0));
     }
 }

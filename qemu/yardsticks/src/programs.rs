@@ -16,6 +16,17 @@ impl Row {
         Self(univerbs!("{line} {device} {accel} --json").success().json()["results"][0].take())
     }
 
+    /// As [`of`](Self::of), with the launcher and its guests at the lowest priority.
+    pub fn of_humble(line: &str) -> Self {
+        let mut humble = Command::new("chrt");
+        humble
+            .args(["--idle", "0"])
+            .arg(harness::binary())
+            .args(line.split(' '))
+            .args(["--accel", "tcg", "--json"]);
+        Self(run(&mut humble).success().json()["results"][0].take())
+    }
+
     pub fn get(&self, field: &str) -> f64 {
         self.0[field].as_f64().unwrap_or_else(|| panic!("no {field} in {}", self.0))
     }

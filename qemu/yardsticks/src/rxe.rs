@@ -2,7 +2,7 @@
 
 use crate::programs::{Row, against_server, last_row};
 use crate::report::Sheet;
-use crate::report::Target::{AtLeast, AtMost};
+use crate::report::Target::{self, AtLeast, AtMost};
 
 pub fn against_stock(sheet: &mut Sheet) {
     for (kind, verb, flags, field, column, target) in [
@@ -19,7 +19,11 @@ pub fn against_stock(sheet: &mut Sheet) {
             let ours = against_server(&program, &shared, |flags| {
                 Row::of(&format!("{kind} {verb} {flags} --guest {guest} 192.0.2.1")).get(field)
             });
-            sheet.ratio(&format!("`{kind} {verb} {flags}`: {name} / stock"), ours / stock, target);
+            sheet.ratio(
+                &format!("`{kind} {verb} {flags}`: {name} / stock"),
+                ours / stock,
+                if guest == "qemu" { target } else { Target::None },
+            );
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use harness::{command, image, spawn, univerbs};
+use harness::{Service, command, image, spawn, univerbs};
 
 use crate::bare;
 use crate::programs::{Row, message_rate, on_one_core, typical, ucx};
@@ -28,6 +28,10 @@ pub fn latency(sheet: &mut Sheet) {
                 .figure("`lat write`: doorbells in 1,000 iterations", row.get("doorbells") / 200.0);
         }
     }
+    sheet.figure(
+        "`lat write --guest process`, µs",
+        typical(&format!("{WRITE_LATENCY} --guest process")),
+    );
     sheet.figure("UCX `tag_lat`, µs", ucx("tag_lat", 8, 200_000).typical_us);
 }
 
@@ -47,6 +51,8 @@ pub fn bandwidth(sheet: &mut Sheet) {
         sheet.figure("`bw write -s 2 -l 16`, M/s", message_rate("bw write -s 2 -l 16 -n 3200000"));
     sheet.ratio("`bw write -s 2 -l 16` / UCX `tag_bw`", ours / theirs, AtLeast(1.0));
 
+    let native = message_rate("bw write -s 2 -l 16 -n 3200000 --guest process");
+    sheet.ratio("the same from a process guest", native / theirs, Target::None);
     let [tagged, _] = ["tag_bw", "ucp_put_bw"].map(|test| {
         sheet.figure(
             &format!("UCX `{test}` at 2 MiB, MiB/s"),
@@ -66,6 +72,14 @@ pub fn scarce_cores(sheet: &mut Sheet) {
     let doorbell = sheet.figure("a doorbell on one core, µs", on_one_core(bare::doorbell));
     let two = sheet.figure("`lat write --guests 2`, µs", typical("lat write -n 10000 --guests 2"));
     sheet.ratio("`lat write --guests 2` / the doorbell", two / doorbell, AtMost(4.0));
+    let service = Service::start("-d soft0");
+    let humble =
+        Row::of_humble(&format!("lat write -n 10000 --guests 2 --proxy {}", service.socket));
+    sheet.ratio(
+        "the same with the guests under `chrt --idle`",
+        humble.get("t_typical_us") / doorbell,
+        Target::None,
+    );
     let pinned =
         sheet.figure("`lat write` on one core, µs", on_one_core(|| typical("lat write -n 10000")));
     sheet.ratio("`lat write` on one core / the doorbell", pinned / doorbell, Target::None);
