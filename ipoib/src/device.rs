@@ -4,12 +4,13 @@ use alloc::boxed::Box;
 use core::net::Ipv4Addr;
 
 use kernel_verbs::time::{Deadline, Instant};
-use kernel_verbs::{AddressAttr, Buffer, Context, Error, Port, Result, Wake, stop_requested};
+use kernel_verbs::{AddressAttr, Context, Error, Port, Result, Wake, stop_requested};
 use smoltcp::iface::{self, Interface};
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::{time, wire};
 
 use crate::driver::Driver;
+use crate::neighbours::RETRY;
 use crate::queues::Frame;
 use crate::wire::{HEADER_BYTES, HardwareAddress};
 use crate::{Config, Counters, now};
@@ -98,13 +99,14 @@ impl Ipoib {
     pub fn wait(&mut self, delay: Option<time::Duration>) -> Result<()> {
         // smoltcp asks for no delay while it has something to send, though there is no room.
         let delay = delay.filter(|&delay| !self.is_choked || delay > time::Duration::ZERO);
-        let deadline =
-            delay.map_or(Deadline::NEVER, |delay| core::time::Duration::from(delay).into());
+        let delays =
+            delay.map(Into::into).into_iter().chain(self.driver.is_resolving.then_some(RETRY));
+        let deadline = delays.min().map_or(Deadline::NEVER, Deadline::from);
         let context = self.driver.queues.pd.context().clone();
         let has_work = || {
             self.catch_up();
-            let can_go_on = self.driver.queues.has_room()
-                && (self.next.is_some() || core::mem::take(&mut self.is_choked));
+            let can_go_on = self.next.is_some()
+                || self.driver.queues.has_room() && core::mem::take(&mut self.is_choked);
             (can_go_on || self.failure.is_some() || stop_requested()).then_some(())
         };
         match context.wait_until(Wake::COMPLETION | Wake::NOTICE, deadline, has_work) {
@@ -137,7 +139,8 @@ impl phy::Device for Ipoib {
 
     fn receive(&mut self, _: time::Instant) -> Option<(RxToken<'_>, TxToken<'_>)> {
         self.catch_up();
-        self.lent = self.next.take_if(|_| self.driver.queues.has_room());
+        // Even with no room to answer: two senders that each waited for room would wait for each other.
+        self.lent = self.next.take();
         Some((RxToken(&self.lent.as_ref()?.bytes()[HEADER_BYTES..]), TxToken(&mut self.driver)))
     }
 
@@ -165,8 +168,10 @@ impl phy::RxToken for RxToken<'_> {
 
 impl phy::TxToken for TxToken<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, length: usize, fill: F) -> R {
-        let mut frame: Buffer =
-            self.0.queues.new_frame(length).expect("a token is given only with room");
+        let Some(mut frame) = self.0.queues.new_frame(length) else {
+            self.0.queues.drop_frame(None);
+            return fill(&mut alloc::vec![0; length]);
+        };
         let result = fill(&mut frame[HEADER_BYTES..]);
         self.0.transmit(frame);
         result

@@ -3,12 +3,12 @@
 use alloc::collections::btree_map::{BTreeMap, Entry};
 use core::net::Ipv4Addr;
 
-use kernel_verbs::{AddressAttr, Buffer, Context, Error, Port, Result};
+use kernel_verbs::{AddressAttr, Buffer, Context, Port, Result};
 use smoltcp::wire::Ipv4Packet;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::connected::Link;
-use crate::neighbours::Neighbours;
+use crate::neighbours::{Neighbours, Pace};
 use crate::queues::{Destination, Frame, Queues};
 use crate::wire::{ARP, Arp, HEADER_BYTES, HardwareAddress, IPV4, OFFER, Offer, Station};
 use crate::{Config, Mode};
@@ -19,6 +19,9 @@ pub struct Driver {
     pub config: Config,
     pub own: Station,
     pub queues: Queues,
+    /// Packets may be waiting for an address.
+    pub is_resolving: bool,
+    retrying: Pace,
     pkey: u16,
     neighbours: Neighbours,
     /// The groups that have been sent to.
@@ -41,6 +44,8 @@ impl Driver {
             config,
             own,
             queues,
+            is_resolving: false,
+            retrying: Pace::default(),
             pkey,
             neighbours: Neighbours::default(),
             groups: BTreeMap::new(),
@@ -84,16 +89,10 @@ impl Driver {
     }
 
     fn send_to_neighbour(&mut self, ip: Ipv4Addr, frame: Buffer) {
-        if self.neighbours.entry(ip).asking.is_due() {
-            // On RoCE a broadcast may reach nobody.
-            let ways = [
-                self.neighbours.entry(ip).destination.clone(),
-                self.way_to_group(Ipv4Addr::BROADCAST),
-            ];
-            ways.iter().flatten().for_each(|way| self.ask(ip, way));
-        }
+        self.ask_if_due(ip);
         let (neighbour, packet) = (self.neighbours.entry(ip), &frame[HEADER_BYTES..]);
         let Some(destination) = &neighbour.destination else {
+            self.is_resolving = true;
             self.queues.counters.dropped += u64::from(neighbour.hold(packet));
             return self.queues.release([frame]);
         };
@@ -108,6 +107,17 @@ impl Driver {
             && neighbour.offering.is_due()
         {
             self.negotiate(ip, None);
+        }
+    }
+
+    fn ask_if_due(&mut self, ip: Ipv4Addr) {
+        if self.neighbours.entry(ip).asking.is_due() {
+            // On RoCE a broadcast may reach nobody.
+            let ways = [
+                self.neighbours.entry(ip).destination.clone(),
+                self.way_to_group(Ipv4Addr::BROADCAST),
+            ];
+            ways.iter().flatten().for_each(|way| self.ask(ip, way));
         }
     }
 
@@ -167,17 +177,22 @@ impl Driver {
         self.neighbours.entry(ip).destination.clone()
     }
 
-    /// Attends to finished sends.
+    /// Attends to finished sends, and to unanswered questions.
     pub fn reap(&mut self) -> Result<()> {
         while let Some(qpn) = self.queues.reap()? {
             self.neighbours.fail(qpn);
         }
         self.neighbours.destroy_retired(&mut self.queues);
+        if self.is_resolving && self.retrying.is_due() {
+            let unanswered = self.neighbours.unanswered(&mut self.queues.counters.dropped);
+            self.is_resolving = !unanswered.is_empty();
+            unanswered.into_iter().for_each(|ip| self.ask_if_due(ip));
+        }
         Ok(())
     }
 
     /// The next frame for the IP stack. Those for the driver are dealt with on the way.
-    pub fn receive(&mut self) -> Result<Option<Frame>, Error> {
+    pub fn receive(&mut self) -> Result<Option<Frame>> {
         while let Some(frame) = self.queues.receive()? {
             if self.sift(frame.bytes(), frame.source_lid).is_some() {
                 return Ok(Some(frame));

@@ -48,6 +48,7 @@ pub const CONNECTED_MTU: usize = 65520;
 
 /// How unicast travels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Mode {
     /// Over UD. The IP MTU is that of InfiniBand, less 4.
     Datagram,

@@ -1,4 +1,4 @@
-//! What is known of each address on the link. Traffic drives every retry, so there is no timer.
+//! What is known of each address on the link.
 
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::vec::Vec;
@@ -13,7 +13,9 @@ use crate::queues::{Destination, Queues};
 
 const MAX_NEIGHBOURS: usize = 1024;
 const MAX_WAITING_PACKETS: usize = 4;
-const RETRY: Duration = Duration::from_secs(1);
+/// A packet waits for this many retries of its question.
+const MAX_RETRIES: u8 = 5;
+pub const RETRY: Duration = Duration::from_secs(1);
 /// After this long an address is asked for again, and used meanwhile.
 const FRESH_FOR: Duration = Duration::from_secs(60);
 
@@ -37,6 +39,7 @@ pub struct Neighbour {
     pub destination: Option<Destination>,
     pub link: Option<Link>,
     pub waiting: VecDeque<Vec<u8>>,
+    retries: u8,
     pub asking: Pace,
     pub offering: Pace,
 }
@@ -48,6 +51,7 @@ impl Neighbour {
 
     /// Keeps `packet` until the address is known. Returns whether an older one had to go.
     pub fn hold(&mut self, packet: &[u8]) -> bool {
+        self.retries = 0;
         self.waiting.push_back(packet.into());
         self.waiting.len() > MAX_WAITING_PACKETS && self.waiting.pop_front().is_some()
     }
@@ -72,6 +76,18 @@ impl Neighbours {
             self.table.remove(&stalest);
         }
         self.table.entry(ip).or_default()
+    }
+
+    /// The addresses that packets still wait for. Those that have waited too long count as `dropped`.
+    pub fn unanswered(&mut self, dropped: &mut u64) -> Vec<Ipv4Addr> {
+        let waits = |(&ip, neighbour): (&Ipv4Addr, &mut Neighbour)| {
+            neighbour.retries = neighbour.retries.saturating_add(1);
+            if neighbour.retries > MAX_RETRIES {
+                *dropped += core::mem::take(&mut neighbour.waiting).len() as u64;
+            }
+            (!neighbour.waiting.is_empty()).then_some(ip)
+        };
+        self.table.iter_mut().filter_map(waits).collect()
     }
 
     pub fn disconnect(&mut self, ip: Ipv4Addr) {

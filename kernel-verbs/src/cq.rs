@@ -11,6 +11,7 @@ use crate::{Buffer, Buffers, Context, Error, Result, Wake, raw};
 
 /// Which completions give an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Notify {
     /// Every one.
     Any,

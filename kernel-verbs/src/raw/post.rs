@@ -12,6 +12,7 @@ use crate::{AddressHandle, Context, Error, PostError, Remote};
 
 /// The local side of a request.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Data<'a> {
     /// A scatter/gather list.
     Registered(&'a [Sge]),

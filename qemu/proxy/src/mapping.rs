@@ -21,10 +21,10 @@ struct Reservation {
 }
 
 impl Reservation {
-    fn new(length: usize, protection: ProtFlags) -> io::Result<Self> {
+    fn new(length: usize) -> io::Result<Self> {
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks the address, so no existing memory is affected.
-        let start = unsafe { mmap_anonymous(ptr::null_mut(), length, protection, flags) }?;
+        let start = unsafe { mmap_anonymous(ptr::null_mut(), length, ProtFlags::empty(), flags) }?;
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self { start, length })
     }
@@ -60,18 +60,12 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Zeroed private memory, to drive a device without a guest.
-    pub fn anonymous(length: usize) -> io::Result<Self> {
-        Ok(Self::whole(Reservation::new(length, READ_WRITE)?))
-    }
-
     /// Maps `extents` of `file`, each an offset and a length in whole pages, one after another.
     ///
     /// The file must be sealed against shrinking, or an access could raise `SIGBUS`.
     pub(crate) fn of_extents(file: BorrowedFd<'_>, extents: &[(u64, usize)]) -> io::Result<Self> {
         let total = extents.iter().try_fold(0_usize, |total, extent| total.checked_add(extent.1));
-        let reservation =
-            Reservation::new(total.ok_or(io::ErrorKind::OutOfMemory)?, ProtFlags::empty())?;
+        let reservation = Reservation::new(total.ok_or(io::ErrorKind::OutOfMemory)?)?;
         let mut next = reservation.start.as_ptr();
         for &(offset, length) in extents {
             // SAFETY: the lengths add up to the reservation's, so only its own pages are replaced.
@@ -87,15 +81,11 @@ impl Mapping {
             }?;
             next = next.wrapping_add(length);
         }
-        Ok(Self::whole(reservation))
-    }
-
-    fn whole(reservation: Reservation) -> Self {
-        Self {
+        Ok(Self {
             start: reservation.start,
             length: reservation.length,
             reservation: Arc::new(reservation),
-        }
+        })
     }
 
     /// The first byte.

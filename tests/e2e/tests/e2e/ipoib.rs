@@ -42,6 +42,11 @@ on_both_devices! {
 }
 
 #[test]
+fn a_late_neighbour_is_found_and_two_floods_pass_each_other() {
+    univerbs!("run @ipoib-probe -d soft0 --guest process").success();
+}
+
+#[test]
 fn tshark_decodes_the_capture() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let status = command("run @capture -d soft0").stdout(file.reopen().unwrap()).status();
