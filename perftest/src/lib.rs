@@ -24,6 +24,7 @@ mod line;
 mod manager;
 mod pattern;
 mod peer;
+mod placement;
 mod post;
 pub mod report;
 mod run;

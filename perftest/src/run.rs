@@ -245,6 +245,7 @@ fn burst_for<T: Traffic>(settings: &Settings, shape: Shape) -> Burst<T> {
 /// Gives each end a step, round after round. It gives nothing if the first round was idle.
 #[inline(never)]
 fn burst<T: Traffic, K: Known>(ends: &mut [T]) -> Option<Result<()>> {
+    crate::placement::start_on_a_page();
     let mut patience = 0;
     for round in 0..if K::IS_PLAIN { ROUNDS_PER_BURST } else { 1 } {
         for end in &mut *ends {

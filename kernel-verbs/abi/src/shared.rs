@@ -34,7 +34,9 @@ impl Word for AtomicU64 {
 
     #[inline(always)]
     fn full_fence() {
-        core::sync::atomic::fence(Ordering::SeqCst);
+        // The compiler's own fence is a locked instruction, for which TCG calls a helper.
+        // SAFETY: it changes no register and no memory.
+        unsafe { core::arch::asm!("mfence", options(nostack, preserves_flags)) };
     }
 }
 
