@@ -42,14 +42,15 @@ impl Context {
         let link = Link::get()?;
         let ring = NewRing::new(link, "open_device", RING_SLOTS, 1)?;
         let open = Open { ring: ring.place };
-        let (handle, _) = link.call_with(Handle::NONE, &open, ring.runs.as_bytes(), &mut [])?;
+        let opened = link.call_with(Handle::NONE, &open, ring.runs.as_bytes(), &mut []);
+        let (pages, (handle, _)) = ring.pages.offered(opened)?;
         let mut state = State {
             submitter: Submitter::new(link, handle, ring.memory),
             queues: QueueTable::default(),
             qp_numbers: RefCell::default(),
             waiters: Waiters::default(),
             device: DeviceAttr::default(),
-            ring: Some(ring.pages),
+            ring: Some(pages),
         };
         state.device = link.call(handle, &QueryDevice {})?;
         Ok(Self(Rc::new(state)))
@@ -107,7 +108,7 @@ impl Context {
 
     pub(crate) fn call_with<C: Command>(&self, command: &C, tail: &[u8]) -> Result<C::Reply> {
         // An open batch may name the object that this call destroys.
-        self.0.submitter.ring.publish();
+        self.0.submitter.publish();
         let (reply, _) = self.link().call_with(self.0.submitter.context, command, tail, &mut [])?;
         Ok(reply)
     }

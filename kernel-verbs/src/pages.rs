@@ -53,6 +53,19 @@ impl Pages {
     pub fn len(&self) -> usize {
         self.length
     }
+
+    /// Follows the hypercall that named these pages. A call that was lost may yet be carried out,
+    /// so then they are never freed.
+    pub fn offered<T>(self, outcome: Result<T>) -> Result<(Self, T)> {
+        match outcome {
+            Ok(reply) => Ok((self, reply)),
+            Err(error @ Error::Lost(_)) => {
+                core::mem::forget(self);
+                Err(error)
+            }
+            Err(error) => Err(error),
+        }
+    }
 }
 
 impl Drop for Pages {

@@ -243,8 +243,9 @@ impl Channel {
     /// Fails once the peer has disconnected or died. It leaves the guest only after news from the
     /// proxy, so a busy loop may ask, or a wait for [`Wake::NOTICE`](crate::Wake::NOTICE).
     pub fn check(&self) -> Result<()> {
-        let notices = Some(self.id.context().link().notices());
-        if self.notices_seen.replace(notices) != notices {
+        let link = self.id.context().link();
+        let notices = Some(link.notices());
+        if self.notices_seen.replace(notices) != notices || link.is_lost() {
             self.note_end(Duration::ZERO.into());
         }
         self.ending.borrow().clone().map_or(Ok(()), Err)

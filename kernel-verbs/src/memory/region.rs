@@ -3,7 +3,6 @@
 
 use alloc::rc::Rc;
 use core::ops::RangeBounds;
-use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use core::sync::atomic::{AtomicU8, AtomicU64, fence};
 
@@ -74,8 +73,8 @@ impl Region {
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
         let source = self.locate(offset, bytes.len());
         fence(Acquire);
-        // SAFETY: the range is ours, no slice can overlap it, and any bytes are valid `u8`s.
-        unsafe { ptr::copy_nonoverlapping(source, bytes.as_mut_ptr(), bytes.len()) };
+        // SAFETY: the range is ours, and no slice can overlap it.
+        unsafe { racing_copy(source, bytes.as_mut_ptr(), bytes.len()) };
     }
 
     /// Copies `bytes` to `offset`.
@@ -84,7 +83,7 @@ impl Region {
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         let target = self.locate(offset, bytes.len());
         // SAFETY: the range is ours, and no slice can overlap it.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len()) };
+        unsafe { racing_copy(bytes.as_ptr(), target, bytes.len()) };
         fence(Release);
     }
 
@@ -154,6 +153,24 @@ impl Region {
         assert!(word.is_aligned(), "the word at offset {offset} is not aligned to 8");
         // SAFETY: the word is ours and aligned, and the reference never leaves this thread.
         unsafe { AtomicU64::from_ptr(word) }
+    }
+}
+
+/// A copy that the compiler cannot see into, and so cannot repeat or assume to be free of races.
+///
+/// # Safety
+/// `length` bytes are readable at `source` and writable at `target`, and the two do not overlap.
+#[inline(always)]
+unsafe fn racing_copy(source: *const u8, target: *mut u8, length: usize) {
+    unsafe extern "C" {
+        fn memcpy(target: *mut u8, source: *const u8, length: usize) -> *mut u8;
+    }
+    // SAFETY: the caller's promise. It acts as relaxed loads and stores of each byte.
+    unsafe {
+        core::arch::asm!(
+            "call {}", sym memcpy,
+            in("rdi") target, in("rsi") source, in("rdx") length, clobber_abi("sysv64"),
+        );
     }
 }
 

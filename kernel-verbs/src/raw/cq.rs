@@ -40,10 +40,11 @@ impl CompletionQueue {
     /// Creates a queue that holds at least `depth` completions.
     pub fn create(context: &Context, depth: u32) -> Result<Self> {
         let ring = new_ring(context, "create_cq", depth)?;
-        let handle =
-            context.call_with(&CreateCq { depth, ring: ring.place }, ring.runs.as_bytes())?;
+        let command = CreateCq { depth, ring: ring.place };
+        let (pages, handle) =
+            ring.pages.offered(context.call_with(&command, ring.runs.as_bytes()))?;
         let object = Object::new(context, ObjectKind::CQ, handle);
-        object.memory.set(Some(ring.pages));
+        object.memory.set(Some(pages));
         let ring = Consumer::new(ring.memory);
         Ok(Self(Rc::new(State { ring, depth: depth.into(), armed: None.into(), object })))
     }
@@ -52,14 +53,10 @@ impl CompletionQueue {
     pub fn resize(&self, depth: u32) -> Result<()> {
         let ring = new_ring(self.context(), "resize_cq", depth)?;
         let command = ResizeCq { cq: self.0.object.handle(), depth, ring: ring.place };
-        if let Err(error) = self.context().call_with(&command, ring.runs.as_bytes()) {
-            if matches!(error, Error::Lost(_)) {
-                core::mem::forget(ring.pages);
-            }
-            return Err(error);
-        }
+        let (pages, ()) =
+            ring.pages.offered(self.context().call_with(&command, ring.runs.as_bytes()))?;
         self.0.ring.restart(ring.memory);
-        self.0.object.memory.set(Some(ring.pages));
+        self.0.object.memory.set(Some(pages));
         self.0.depth.set(depth);
         Ok(())
     }

@@ -49,7 +49,8 @@ impl MemoryRegion {
     /// Registers `pages`, which are freed only after the host has confirmed the deregistration.
     pub(crate) fn owning(pd: &ProtectionDomain, pages: Pages, access: Access) -> Result<Self> {
         // SAFETY: the region's object takes the pages over, and no reference to them exists.
-        let region = unsafe { Self::register(pd, pages.start().as_ptr(), pages.len(), access) }?;
+        let region = unsafe { Self::register(pd, pages.start().as_ptr(), pages.len(), access) };
+        let (pages, region) = pages.offered(region)?;
         region.object.memory.set(Some(pages));
         Ok(region)
     }

@@ -20,33 +20,36 @@ pub enum Data<'a> {
     Inline(&'a [u8]),
 }
 
-impl Local for Data<'_> {
+/// `Data` keeps nothing alive, so it must not be a `Source` of the safe API itself.
+struct Vouched<'a>(Data<'a>);
+
+impl Local for Vouched<'_> {
     #[inline(always)]
     fn is_inline(&self) -> bool {
-        matches!(self, Self::Inline(_))
+        matches!(self.0, Data::Inline(_))
     }
 
     #[inline(always)]
     fn count(&self) -> u32 {
-        match self {
-            Self::Registered(sges) => sges.len().try_into().unwrap_or(u32::MAX),
-            Self::Inline(bytes) => bytes.len().try_into().unwrap_or(u32::MAX),
+        match self.0 {
+            Data::Registered(sges) => sges.len().try_into().unwrap_or(u32::MAX),
+            Data::Inline(bytes) => bytes.len().try_into().unwrap_or(u32::MAX),
         }
     }
 
     #[inline(always)]
     fn bytes(&self) -> u64 {
-        match self {
-            Self::Registered(sges) => sges.iter().map(|sge| u64::from(sge.length)).sum(),
-            Self::Inline(bytes) => bytes.len() as u64,
+        match self.0 {
+            Data::Registered(sges) => sges.iter().map(|sge| u64::from(sge.length)).sum(),
+            Data::Inline(bytes) => bytes.len() as u64,
         }
     }
 
     #[inline(always)]
     fn describe(&self, payload: &mut Payload) {
-        match self {
-            Self::Registered(sges) => sges.iter().for_each(|&sge| payload.sge(sge)),
-            Self::Inline(bytes) => payload.bytes(bytes),
+        match self.0 {
+            Data::Registered(sges) => sges.iter().for_each(|&sge| payload.sge(sge)),
+            Data::Inline(bytes) => payload.bytes(bytes),
         }
     }
 
@@ -233,7 +236,7 @@ impl QueuePair {
                 let mut head = Head { opcode, flags, id, immediate, ..Head::default() };
                 let operands = target.encode(self.context(), &mut head)?;
                 let manner = Manner { self_signalling: false, at_once: false };
-                self.stage_send(head, operands, data, manner, |_| {})
+                self.stage_send(head, operands, Vouched(data), manner, |_| {})
                     .map_err(|(error, _)| error)?;
                 if let Target::Window { window, start, .. } = target {
                     window.set_rkey(start.rkey);
@@ -254,7 +257,7 @@ impl QueuePair {
             list,
             #[inline(always)]
             |request| {
-                self.stage_receive(request.id, Data::Registered(request.sges), false)
+                self.stage_receive(request.id, Vouched(Data::Registered(request.sges)), false)
                     .map_err(|(error, _)| error)
             },
         )
@@ -273,7 +276,7 @@ impl SharedReceiveQueue {
             list,
             #[inline(always)]
             |request| {
-                let data = Data::Registered(request.sges);
+                let data = Vouched(Data::Registered(request.sges));
                 self.0
                     .receives
                     .stage(self.context(), request.id, data, false)

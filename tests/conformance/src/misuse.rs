@@ -19,6 +19,11 @@ pub fn post_a_borrowed_buffer(qp: &QueuePair<RC>, mut buffer: Buffer) {
     qp.post_receive(0, &mut buffer); // E0277
 }
 
+pub fn post_entries_that_own_nothing(qp: &QueuePair<RC>, entries: raw::Data<'_>) {
+    #[cfg(feature = "mistakes")]
+    let request = Request::send(entries); // E0277
+}
+
 pub fn change_a_shared_buffer(qp: &QueuePair<RC>, mut shared: SharedBuffer) {
     qp.post(Request::send(&shared));
     #[cfg(feature = "mistakes")]

@@ -219,6 +219,16 @@ tests! {
         assert_eq!(contents(&region), bytes[499..755]);
     }
 
+    fn a_batch_goes_out_although_a_verb_within_it_is_refused(rig) {
+        let ((a, _b), long_name) = (rig.pair::<RC>()?, "a".repeat(1 << 20));
+        time::sleep_until(MOMENT);
+        let mut batch = a.batch();
+        batch.post(Request::write((), Remote::default()))?;
+        assert!(refused(rig.context.resolve(&long_name, 1, PATIENCE), Errno::EINVAL).contains("do not fit"));
+        drop(batch);
+        succeeds(&rig.a, 0, WcOpcode::WRITE);
+    }
+
     fn objects_of_another_context_are_refused(rig) {
         let (other, qp) = (Rig::new(rig.runtime)?, rig.datagram_qp(&rig.a)?);
         let ah = other.pd.create_ah(&rig.port.own_address())?;
