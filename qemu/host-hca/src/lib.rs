@@ -82,8 +82,8 @@ struct Qp {
 struct Window {
     /// Null once it has had to go with its queue pair.
     verbs: *mut ibv_mw,
-    /// The number of the queue pair of its last bind.
-    qpn: Option<u32>,
+    /// The queue pair of its last bind. The number alone may since have gone to another guest.
+    bound_through: Option<(*mut ibv_context, u32)>,
 }
 
 struct DeviceList {

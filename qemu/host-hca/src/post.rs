@@ -81,8 +81,9 @@ impl HostHca {
         for (index, (request, data)) in list.iter().enumerate() {
             if let Target::Window(bind) = request.target {
                 let window = self.mws.get_mut(bind.window.0).expect("the window exists");
+                let verbs = live(&self.qps, qp.0).verbs;
                 // SAFETY: the QP is alive.
-                window.qpn = Some(unsafe { (*live(&self.qps, qp.0).verbs).qp_num });
+                window.bound_through = Some(unsafe { ((*verbs).context, (*verbs).qp_num) });
                 if window.verbs.is_null() {
                     refusal = Err(PostRefusal { index, errno: Errno::EINVAL });
                     break;

@@ -120,6 +120,11 @@ impl Device for HostHca {
         true
     }
 
+    /// As rxe's provider has. Those that take a queue from the heap need no more.
+    fn mappings_per_queue(&self) -> u64 {
+        1
+    }
+
     fn object_count(&self) -> usize {
         let queues = self.cqs.len() + self.qps.len() + self.srqs.len();
         self.contexts.len()
@@ -250,7 +255,7 @@ impl Device for HostHca {
                 .alloc_mw
                 .ok_or_else(|| Error::new(Errno::EOPNOTSUPP, "memory windows are unsupported"))?;
             let mw = created("ibv_alloc_mw", alloc(pd, IBV_MW_TYPE_2))?;
-            Ok((MwId(self.mws.insert(Window { verbs: mw, qpn: None })), (*mw).rkey))
+            Ok((MwId(self.mws.insert(Window { verbs: mw, bound_through: None })), (*mw).rkey))
         }
     }
 
@@ -342,10 +347,10 @@ impl Device for HostHca {
             // Some devices keep a QP while a window is bound through it. Left alive, it would serve its peer.
             self.modify_qp(qp, &QpAttr::default(), QpAttrMask::STATE)?;
             // SAFETY: live.
-            let qpn = Some(unsafe { (*verbs).qp_num });
+            let owner = Some(unsafe { ((*verbs).context, (*verbs).qp_num) });
             self.mws
                 .iter_mut()
-                .filter(|(_, window)| window.qpn == qpn)
+                .filter(|(_, window)| window.bound_through == owner)
                 .try_for_each(|(_, window)| window.dealloc())?;
             destroy()?;
         }

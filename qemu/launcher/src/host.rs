@@ -45,7 +45,7 @@ impl Host {
         let Some(path) = &options.proxy else {
             let mut device = devices::open(options.device.as_deref())?;
             let mut description = Description::of(&mut *device)?;
-            description.device = Quotas::NONE.lower(description.device);
+            description.device = Quotas::NONE.lower(&*device);
             let config = Config {
                 quotas: Quotas::NONE,
                 spin: options.spin.map(|spin| Duration::from_micros(spin.into())),

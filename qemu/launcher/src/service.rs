@@ -68,7 +68,7 @@ struct Serving {
     #[arg(long, value_name = "SIZE", default_value_t = Quotas::default().registered_bytes, value_parser = parse_size, help_heading = QUOTAS)]
     max_registered_bytes: u64,
 
-    /// Pieces of physically scattered memory
+    /// Pieces of physically scattered memory, and queues of a host HCA
     #[arg(long, value_name = "COUNT", default_value_t = Quotas::default().mappings, help_heading = QUOTAS)]
     max_mappings: u64,
 }

@@ -3,7 +3,7 @@
 use kernel_verbs_abi::submission::MAX_SGE;
 use serde::{Deserialize, Serialize};
 
-use crate::device::{DeviceAttr, Errno, Error, QpCapacity, Result};
+use crate::device::{Device, DeviceAttr, Errno, Error, QpCapacity, Result};
 use crate::handles::MAX_HANDLES;
 
 /// What one completion, or the fixed part of one request, costs the host.
@@ -22,7 +22,7 @@ pub struct Quotas {
     pub queue_bytes: u64,
     /// Registered memory, in whole pages.
     pub registered_bytes: u64,
-    /// Pieces of physically scattered registrations and rings.
+    /// Pieces of physically scattered registrations and rings, and the queues of a host HCA.
     pub mappings: u64,
 }
 
@@ -37,8 +37,13 @@ impl Quotas {
     };
 
     /// What a guest can really have of `device`.
-    pub fn lower(&self, mut device: DeviceAttr) -> DeviceAttr {
+    pub fn lower(&self, device: &dyn Device) -> DeviceAttr {
+        let queues = self.mappings.checked_div(device.mappings_per_queue()).unwrap_or(u64::MAX);
+        let mut device = device.describe();
         let at_most = |limit: u64, field: &mut u32| *field = limit.min((*field).into()) as u32;
+        at_most(queues / 2, &mut device.max_qp);
+        at_most(queues, &mut device.max_cq);
+        at_most(queues, &mut device.max_srq);
         let DeviceAttr { max_qp, max_cq, max_mr, max_pd, max_mw, max_ah, max_srq, .. } =
             &mut device;
         for count in [max_qp, max_cq, max_mr, max_pd, max_mw, max_ah, max_srq] {

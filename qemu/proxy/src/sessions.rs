@@ -145,8 +145,8 @@ impl Proxy {
             }
             (Ok((Request::Status, _)), None) => Reply::Status(self.status()),
             (Ok((Request::Describe, _)), None) => match Description::of(&mut *self.host.device) {
-                Ok(Description { device, ports }) => Reply::Description {
-                    device: self.host.quotas.lower(device).as_bytes().into(),
+                Ok(Description { ports, .. }) => Reply::Description {
+                    device: self.host.quotas.lower(&*self.host.device).as_bytes().into(),
                     ports: ports.iter().map(|port| port.as_bytes().into()).collect(),
                 },
                 Err(error) => Reply::Refused(error.to_string()),

@@ -322,7 +322,7 @@ impl SoftHca {
                 if !std::mem::replace(&mut qp.starves_peer, true)
                     && let Some(srq) = qp.init.srq.and_then(|srq| self.srqs.get_mut(srq.0))
                 {
-                    srq.starving.push_back(responder);
+                    srq.starving.join(responder);
                 }
                 return Attempt::NotReady(qp.attr.min_rnr_timer);
             }

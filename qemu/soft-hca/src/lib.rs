@@ -15,6 +15,7 @@ mod datagram;
 mod keys;
 mod port;
 mod queues;
+mod rota;
 mod scheduler;
 mod transitions;
 mod verbs;

@@ -9,6 +9,8 @@ use univerbs_proxy::device::{
     QpState, SendFlags, SendRequest, Sge, Slab, Subject, WcOpcode, WcStatus, WorkCompletion,
 };
 
+use crate::rota::Rota;
+
 pub struct Qp {
     pub number: u32,
     pub guest: GuestId,
@@ -111,7 +113,7 @@ pub struct Srq {
     pub max_sge: u32,
     pub limit: u32,
     /// Its QPs whose peers wait for a receive.
-    pub starving: VecDeque<QpId>,
+    pub starving: Rota,
 }
 
 impl Qp {

@@ -12,6 +12,7 @@ use crate::SoftHca;
 use crate::keys::length_of;
 use crate::port::MAX_MESSAGE_BYTES;
 use crate::queues::{Qp, QueuedSend, Wait};
+use crate::rota::Rota;
 
 /// What one guest copies before the next has its turn: a few microseconds.
 const BYTES_PER_TURN: usize = 128 << 10;
@@ -49,7 +50,7 @@ pub struct Work<'a> {
 #[derive(Default)]
 pub struct Scheduler {
     /// For each guest, its QPs that can go on.
-    run_queues: Vec<VecDeque<QpId>>,
+    run_queues: Vec<Rota>,
     busy_guests: VecDeque<GuestId>,
     timers: BTreeSet<(Instant, QpId)>,
 }
@@ -66,7 +67,7 @@ impl Scheduler {
 
     pub fn forget(&mut self, guest: GuestId, id: QpId) {
         let queue = &mut self.run_queues[guest.0 as usize];
-        queue.retain(|&other| other != id);
+        queue.leave(id);
         if queue.is_empty() {
             self.busy_guests.retain(|&other| other != guest);
         }
@@ -241,13 +242,13 @@ impl SoftHca {
         qp.scheduled = true;
         let (guest, scheduler) = (qp.guest, &mut self.scheduler);
         if scheduler.run_queues.len() <= guest.0 as usize {
-            scheduler.run_queues.resize_with(guest.0 as usize + 1, VecDeque::new);
+            scheduler.run_queues.resize_with(guest.0 as usize + 1, Rota::default);
         }
         let queue = &mut scheduler.run_queues[guest.0 as usize];
         if queue.is_empty() {
             scheduler.busy_guests.push_back(guest);
         }
-        queue.push_back(id);
+        queue.join(id);
     }
 
     fn can_run(qp: &Qp) -> bool {
@@ -264,7 +265,7 @@ impl SoftHca {
         for _ in 0..turns {
             let Some(guest) = self.scheduler.busy_guests.pop_front() else { break };
             let queue = &mut self.scheduler.run_queues[guest.0 as usize];
-            let Some(id) = queue.pop_front() else { continue };
+            let Some(id) = queue.take_next() else { continue };
             if !queue.is_empty() {
                 self.scheduler.busy_guests.push_back(guest);
             }

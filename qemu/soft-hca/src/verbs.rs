@@ -175,7 +175,7 @@ impl Device for SoftHca {
             self.scheduler.forget(qp.guest, id);
         }
         if let Some(srq) = qp.init.srq.filter(|_| qp.starves_peer) {
-            live(self.srqs.get_mut(srq.0)).starving.retain(|&other| other != id);
+            live(self.srqs.get_mut(srq.0)).starving.leave(id);
         }
         Ok(())
     }
@@ -212,7 +212,7 @@ impl Device for SoftHca {
             receives,
             max_sge,
             limit: 0,
-            starving: VecDeque::new(),
+            starving: Default::default(),
         })))
     }
 
@@ -271,7 +271,7 @@ impl Device for SoftHca {
     ) -> std::result::Result<(), Errno> {
         let srq = live(self.srqs.get_mut(srq.0));
         srq.receives.push(id, sges)?;
-        if let Some(responder) = srq.starving.pop_front() {
+        if let Some(responder) = srq.starving.take_next() {
             self.wake_peer_of(responder);
         }
         Ok(())

@@ -46,7 +46,7 @@ impl Hypercall<'_> {
         }
         let lines = (place.slots / slots_per_line) as usize;
         let range = self.range(place.offset.into(), (CONTROL_BYTES + lines * LINE_BYTES) as u64)?;
-        usage.mappings = range.mappings();
+        usage.mappings += range.mappings();
         self.afford(*usage)?;
         Mapped::ring(self.guest.ram.map(&range)?, lines, end).ok_or_else(bad_place)
     }

@@ -66,7 +66,7 @@ impl Hypercall<'_> {
             Verb::OPEN => self.run(Self::open),
             Verb::DESTROY => self.run(Self::destroy),
             Verb::QUERY_DEVICE => {
-                self.run(|this, QueryDevice {}| Ok(this.host.quotas.lower(this.host.limits)))
+                self.run(|this, QueryDevice {}| Ok(this.host.quotas.lower(&*this.host.device)))
             }
             Verb::QUERY_PORT => self.run(|this, QueryPort { port }| {
                 let (context, port) = this.port(port)?;

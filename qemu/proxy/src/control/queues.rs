@@ -31,6 +31,7 @@ impl Hypercall<'_> {
         if depth == 0 {
             return Err(Error::invalid("the depth is 0, and a completion queue holds at least 1"));
         }
+        usage.mappings += self.host.device.mappings_per_queue();
         self.map_ring(place, SLOTS_PER_LINE..=MAX_SLOTS, SLOTS_PER_LINE, usage, Producer::new)
     }
 
@@ -97,7 +98,8 @@ impl Hypercall<'_> {
         at_most("max_recv_sge", capacity.max_recv_sge, "max_sge", limits.max_sge.min(MAX_SGE))?;
         at_most("max_inline_data", capacity.max_inline_data, "limit", MAX_INLINE)?;
         self.host.quotas.check_depth(capacity.max_send_wr.max(capacity.max_recv_wr))?;
-        let usage = Usage::of_queues(&capacity);
+        let mappings = 2 * self.host.device.mappings_per_queue();
+        let usage = Usage { mappings, ..Usage::of_queues(&capacity) };
         self.afford(usage)?;
 
         let cookie = self.next_cookie()?;
@@ -157,11 +159,10 @@ impl Hypercall<'_> {
         at_most("max_wr", max_wr, "max_srq_wr", limits.max_srq_wr)?;
         at_most("max_sge", max_sge, "max_srq_sge", limits.max_srq_sge.min(MAX_SGE))?;
         self.host.quotas.check_depth(max_wr)?;
-        let usage = Usage::of_queues(&QpCapacity {
-            max_recv_wr: max_wr,
-            max_recv_sge: max_sge,
-            ..Default::default()
-        });
+        let capacity =
+            QpCapacity { max_recv_wr: max_wr, max_recv_sge: max_sge, ..Default::default() };
+        let mappings = self.host.device.mappings_per_queue();
+        let usage = Usage { mappings, ..Usage::of_queues(&capacity) };
         self.afford(usage)?;
         let id = self.host.device.create_srq(pd_id, max_wr, max_sge, cookie)?;
         self.insert(Body::Srq { id, max_sge }, &[pd], usage)

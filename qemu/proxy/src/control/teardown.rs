@@ -10,10 +10,11 @@ use crate::guest::{Guest, Host};
 use crate::handles::index_of;
 use crate::quota::Usage;
 
+/// Some devices keep a QP while a window is bound through it.
 const CHILDREN_FIRST: [ObjectKind; 8] = [
     ObjectKind::CM_ID,
-    ObjectKind::QP,
     ObjectKind::MW,
+    ObjectKind::QP,
     ObjectKind::SRQ,
     ObjectKind::AH,
     ObjectKind::MR,

@@ -192,6 +192,10 @@ pub trait Device: Send {
     fn describe(&self) -> DeviceAttr;
     /// Whether registered memory counts against the locked-memory limit.
     fn locks_memory(&self) -> bool;
+    /// The mappings that it makes for each send, receive or completion queue.
+    fn mappings_per_queue(&self) -> u64 {
+        0
+    }
     /// How many objects of all kinds are alive, contexts included.
     fn object_count(&self) -> usize;
 

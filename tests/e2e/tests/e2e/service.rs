@@ -51,6 +51,9 @@ fn guests_of_a_killed_proxy_report_a_lost_device() {
         guests.push(start!("{line} -n 100000000 --proxy {}", service.socket));
         guests.last_mut().unwrap().wait_for("#bytes");
     }
+    let grants = "--cm-listen 127.0.0.1 --cm-connect 127.0.0.1";
+    guests.push(start!("run @verbs-probe {grants} --proxy {} -- outlive", service.socket));
+    guests.last_mut().unwrap().wait_for("ready");
     service.process.signal(Signal::KILL);
     for guest in guests {
         guest.finish().fails(1, "the device is lost: the proxy has died");
@@ -131,6 +134,23 @@ on_both_devices! {
         for process in [service.process.id(), guest.children()[0]] {
             assert!(fs::read_to_string(format!("/proc/{process}/status")).unwrap().contains("Seccomp:\t2"));
         }
+    }
+
+    fn the_queues_of_a_host_hca_count_as_mappings(device) {
+        let service = Service::start(&format!("-d {device} --max-mappings 100"));
+        let made = univerbs!("run @verbs-probe --guest process --proxy {} -- queue-pairs 50", service.socket);
+        if device == "soft0" {
+            made.success();
+        } else {
+            assert_eq!(made.fails(1, "--max-mappings").stdout, "50\n");
+        }
+    }
+
+    fn a_window_that_was_bound_twice_leaves_nothing(device) {
+        let service = Service::start(&format!("-d {device}"));
+        let before = service.holdings();
+        univerbs!("run @verbs-probe --guest process --proxy {} -- bind-twice", service.socket).success();
+        assert_eq!(service.holdings(), before);
     }
 
     fn guests_killed_at_random_moments_leave_nothing(device) {

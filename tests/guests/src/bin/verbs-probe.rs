@@ -42,6 +42,9 @@ fn main() -> Result<()> {
         "atomics" => this.race_with_atomics(count),
         "idle" => this.idle(),
         "register" => this.pd.region(count as usize, Access::empty()).map(drop),
+        "queue-pairs" => this.make_queue_pairs(count),
+        "bind-twice" => this.bind_twice_and_vanish(&port),
+        "outlive" => this.outlive_the_proxy(&port),
         "one-of-each" => this.make_one_of_each(&port),
         "scattered" => this.pd.buffer_in(hermit_app::memory::scattered(count as usize)).map(drop),
         "churn" => loop {
@@ -141,6 +144,45 @@ impl Loop {
         println!("ready");
         self.cq.arm(Notify::Any);
         self.cq.wait_event(Deadline::NEVER)
+    }
+
+    fn make_queue_pairs(&self, count: u64) -> Result<()> {
+        println!("{}", self.context.device().max_qp);
+        let made = (0..count).map(|_| self.pd.create_qp::<RC>(&QpConfig::new(&self.cq)));
+        made.collect::<Result<Vec<_>>>().map(drop)
+    }
+
+    /// The second bind fails, and nothing is destroyed.
+    fn bind_twice_and_vanish(self, port: &Port) -> Result<()> {
+        let other =
+            self.pd.create_qp::<RC>(&QpConfig::new(&self.cq))?.init(port, Access::REMOTE)?;
+        let connection = Connection::new(port, port.own_address(), other.number());
+        let other = other.connect(&connection)?;
+        let (window, region) = (self.pd.alloc_window()?, self.pd.region(8, Access::MW_BIND)?);
+        for (qp, succeeds) in [(&self.qp, true), (&other, false)] {
+            qp.post(Request::bind(&window, &region, 0..8, Access::REMOTE_READ))?;
+            assert_eq!(self.cq.wait(PATIENCE)?.check().is_ok(), succeeds);
+        }
+        core::mem::forget((self, other, window, region));
+        Ok(())
+    }
+
+    /// A connection reports the loss, and memory that a lost call has named is not used again.
+    fn outlive_the_proxy(&self, port: &Port) -> Result<()> {
+        let (terms, listener) = (cm::Terms::default(), self.context.listen("127.0.0.1", 7, 1)?);
+        let qp = || self.pd.create_qp::<RC>(&QpConfig::new(&self.cq))?.init(port, Access::empty());
+        let calling = self.context.resolve("127.0.0.1", 7, PATIENCE)?.connect(qp()?, &terms)?;
+        let _answering = listener.next_request(PATIENCE)?.accept(qp()?, &terms)?;
+        let (_qp, channel) = calling.finish(PATIENCE)?;
+        channel.check()?;
+        println!("ready");
+        let ending = core::iter::repeat_with(|| channel.check()).find(Result::is_err);
+
+        let first_free = || core::hint::black_box(alloc::vec![0_u8; 1 << 20]).as_ptr().addr();
+        let before = first_free();
+        assert!(matches!(self.pd.region(1 << 20, Access::REMOTE), Err(Error::Lost(_))));
+        assert_ne!(first_free(), before);
+        ending.expect("the search has no other end")
     }
 
     fn make_one_of_each(&self, port: &Port) -> Result<()> {
