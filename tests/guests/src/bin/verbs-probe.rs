@@ -178,7 +178,10 @@ impl Loop {
         println!("ready");
         let ending = core::iter::repeat_with(|| channel.check()).find(Result::is_err);
 
-        let first_free = || core::hint::black_box(alloc::vec![0_u8; 1 << 20]).as_ptr().addr();
+        let first_free = || {
+            let block = core::hint::black_box(alloc::vec![0_u8; 1 << 20]);
+            block.as_ptr().addr()
+        };
         let before = first_free();
         assert!(matches!(self.pd.region(1 << 20, Access::REMOTE), Err(Error::Lost(_))));
         assert_ne!(first_free(), before);
