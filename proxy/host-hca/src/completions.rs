@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::ptr;
 
 use rustix::event::{Timespec, epoll};
-use univerbs_proxy::device::{
+use univerbs_device::{
     ContextId, Cookie, CqId, Event, EventKind, Overrun, Progress, Subject, WorkCompletion,
 };
 

@@ -11,7 +11,7 @@ use std::{io, ptr, slice};
 
 use rustix::event::epoll;
 use rustix::net::SocketAddrAny;
-use univerbs_proxy::device::*;
+use univerbs_device::*;
 
 use crate::ffi::cm::*;
 use crate::ffi::verbs::ibv_qp_attr;

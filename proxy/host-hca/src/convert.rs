@@ -1,6 +1,6 @@
 //! Between our records and those of libibverbs.
 
-use univerbs_proxy::device::*;
+use univerbs_device::*;
 
 use crate::ffi::verbs::*;
 

@@ -25,9 +25,7 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
 use rustix::event::epoll;
-use univerbs_proxy::device::{
-    Cookie, CqId, DeviceAttr, Errno, Error, Event, Mapping, Result, Slab,
-};
+use univerbs_device::{Cookie, CqId, DeviceAttr, Errno, Error, Event, Mapping, Result, Slab};
 
 use crate::completions::Cq;
 use crate::connections::Connections;

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use univerbs_proxy::device::{
+use univerbs_device::{
     Data, Errno, Opcode, PostRefusal, QpId, SendList, SendRequest, Sge, SrqId, Target,
 };
 

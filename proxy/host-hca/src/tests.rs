@@ -2,7 +2,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use univerbs_proxy::device::*;
+use univerbs_device::*;
 
 use crate::ffi::cm;
 use crate::ffi::verbs::{self, *};

@@ -8,7 +8,7 @@ use std::ptr;
 
 use rustix::event::epoll;
 use rustix::process::{Resource, getrlimit};
-use univerbs_proxy::device::*;
+use univerbs_device::*;
 
 use crate::completions::Cq;
 use crate::ffi::verbs::*;

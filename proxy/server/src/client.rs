@@ -14,9 +14,9 @@ use rustix::net::{
 use zerocopy::FromBytes;
 
 use crate::CacheEntry;
-use crate::device::Description;
-use crate::mapping::Mapped;
+use crate::mapped::Mapped;
 use crate::protocol::{self, Grant, PortAddress, Reply, Request, Segment, Status};
+use univerbs_device::Description;
 
 /// Even with every byte of their names escaped, this many fit a message.
 const ENTRIES_PER_MESSAGE: usize = 400;

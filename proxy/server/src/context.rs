@@ -7,14 +7,14 @@ use kernel_verbs_abi::command::{Event, ObjectKind};
 use kernel_verbs_abi::shared::SharedLines;
 use kernel_verbs_abi::submission::Consumer;
 
-use crate::device::{
+use crate::handles::{Handles, INDEX_BITS, MAX_HANDLES};
+use crate::mapped::Mapped;
+use crate::quota::Usage;
+use crate::relay::{Relay, RelayQueues};
+use univerbs_device::{
     AhId, CmId, ContextId, Cookie, Errno, Error, Gid, MrId, MwId, PdId, QpCapacity, QpId, QpState,
     QpType, Result, SrqId,
 };
-use crate::handles::{Handles, INDEX_BITS, MAX_HANDLES};
-use crate::mapping::Mapped;
-use crate::quota::Usage;
-use crate::relay::{Relay, RelayQueues};
 
 const CONTEXT_BITS: u32 = 4;
 pub(crate) const MAX_CONTEXTS: u32 = 1 << CONTEXT_BITS;

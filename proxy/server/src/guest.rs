@@ -11,9 +11,8 @@ use kernel_verbs_abi::submission::MAX_SLOTS;
 
 use crate::client::signal;
 use crate::context::Context;
-use crate::device::{Device, DeviceAttr, WorkCompletion};
 use crate::handles::Handles;
-use crate::mapping::Mapped;
+use crate::mapped::Mapped;
 use crate::quota::{Quotas, Usage};
 use crate::ram::Ram;
 use crate::relay::COMPLETIONS_PER_POLL;
@@ -21,6 +20,7 @@ use crate::sessions::Poller;
 use crate::streams::Stream;
 use crate::submit::{REQUESTS_PER_TURN, Staging};
 use crate::{Grant, PathCache, Traffic, control};
+use univerbs_device::{Device, DeviceAttr, WorkCompletion};
 
 /// After this many turns every request that preceded a call has been taken.
 const TURNS_TO_DRAIN: usize = MAX_SLOTS as usize / REQUESTS_PER_TURN;

@@ -8,15 +8,14 @@
 //! | a hypercall | `guest`, then `control` |
 //! | the path cache | `paths` |
 //! | how a guest comes and goes | [`client`], `sessions` |
-//! | what a device must do | [`device`] |
+//! | what a device must do | [`univerbs_device`] |
 
 pub mod client;
 mod context;
 mod control;
-pub mod device;
 mod guest;
 mod handles;
-mod mapping;
+mod mapped;
 mod paths;
 mod protocol;
 mod quota;
@@ -24,7 +23,6 @@ mod ram;
 mod relay;
 mod server;
 mod sessions;
-mod slab;
 mod spin;
 mod streams;
 mod submit;

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use kernel_verbs_abi::addressing::PathRecord;
 use serde::{Deserialize, Serialize};
 
-use crate::device::{AddressAttr, Errno, Error, Mtu, Result};
+use univerbs_device::{AddressAttr, Errno, Error, Mtu, Result};
 
 /// The most paths and names, together, in one cache.
 pub const MAX_CACHE_ENTRIES: usize = 1 << 18;

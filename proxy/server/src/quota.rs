@@ -3,8 +3,8 @@
 use kernel_verbs_abi::submission::MAX_SGE;
 use serde::{Deserialize, Serialize};
 
-use crate::device::{Device, DeviceAttr, Errno, Error, QpCapacity, Result};
 use crate::handles::MAX_HANDLES;
+use univerbs_device::{Device, DeviceAttr, Errno, Error, QpCapacity, Result};
 
 /// What one completion, or the fixed part of one request, costs the host.
 const ENTRY_BYTES: u64 = 64;

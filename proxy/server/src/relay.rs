@@ -8,9 +8,9 @@ use kernel_verbs_abi::sleep::Activity;
 use kernel_verbs_abi::submission::RESERVED_ID_BIT;
 
 use crate::context::{Body, Context, Object};
-use crate::device::{CqId, Overrun, WcStatus};
 use crate::guest::{Host, Violation};
-use crate::mapping::Mapped;
+use crate::mapped::Mapped;
+use univerbs_device::{CqId, Overrun, WcStatus};
 
 /// A turn's share for one queue.
 pub(crate) const COMPLETIONS_PER_POLL: usize = 64;

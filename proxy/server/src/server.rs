@@ -13,11 +13,11 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::client::Connection;
 use crate::context::Place;
-use crate::device::{Device, Event, Progress, Slab, Subject};
 use crate::guest::{Guest, Host, Violation};
 use crate::quota::Quotas;
 use crate::sessions::{Poller, Session, Token};
 use crate::spin::{Policy, REVIEW_PERIOD};
+use univerbs_device::{Device, Event, Progress, Slab, Subject};
 
 /// Reading the clock costs as much as several empty turns.
 const TURNS_PER_CLOCK_READING: usize = 64;

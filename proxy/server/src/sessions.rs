@@ -16,13 +16,13 @@ use rustix::net::{RecvFlags, SocketFlags, accept_with, sockopt};
 use zerocopy::IntoBytes;
 
 use crate::client::signal;
-use crate::device::{Description, Device, GuestId, LinkLayer, Result};
 use crate::guest::{Guest, Identity};
-use crate::mapping::Mapped;
+use crate::mapped::Mapped;
 use crate::protocol::{self, Grant, GuestStatus, PortAddress, Reply, Request, Segment, Status};
 use crate::ram::Ram;
 use crate::streams::Stream;
 use crate::{MAX_GUESTS, Proxy, control};
+use univerbs_device::{Description, Device, GuestId, LinkLayer, Result};
 
 const MAX_NAME_CHARACTERS: usize = 40;
 const MAX_SESSIONS: usize = MAX_GUESTS + 64;

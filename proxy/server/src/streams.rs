@@ -8,8 +8,8 @@ use rustix::net::{
     RecvFlags, SendFlags, Shutdown, SocketFlags, accept_with, recv, send, shutdown, sockopt,
 };
 
-use crate::device::{Errno, Error, Result};
 use crate::sessions::{Poller, Token};
+use univerbs_device::{Errno, Error, Result};
 
 const INTEREST: EventFlags =
     EventFlags::IN.union(EventFlags::OUT).union(EventFlags::RDHUP).union(EventFlags::ET);

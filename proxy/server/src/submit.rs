@@ -10,12 +10,12 @@ use zerocopy::IntoBytes;
 
 use crate::Traffic;
 use crate::context::{Body, Context, Object, Qp};
-use crate::device::{
+use crate::guest::Violation;
+use crate::handles::Handles;
+use univerbs_device::{
     Access, Bind, Data, Device, Opcode, PostRefusal, QpAttr, QpAttrMask, QpId, QpState, QpType,
     SendFlags, SendList, SendRequest, Sge, Target,
 };
-use crate::guest::Violation;
-use crate::handles::Handles;
 
 /// A turn's share for one context.
 pub(crate) const REQUESTS_PER_TURN: usize = 32;

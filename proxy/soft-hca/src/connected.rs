@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use univerbs_proxy::device::{
+use univerbs_device::{
     Access, Data, EventKind, Opcode, PdId, QpId, QpState, QpType, SendFlags, SendRequest, Sge,
     Target, WcFlags, WcOpcode, WcStatus, WorkCompletion,
 };

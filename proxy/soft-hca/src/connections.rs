@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use univerbs_proxy::device::{QpAttrMask as Mask, *};
+use univerbs_device::{QpAttrMask as Mask, *};
 
 use crate::SoftHca;
 use crate::port::{self, MAX_RD_ATOMIC, check_range};

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 
-use univerbs_proxy::device::Mapping;
+use univerbs_device::Mapping;
 
 use crate::port::MAX_SGE;
 

@@ -1,6 +1,6 @@
 //! A SEND on UD, to one queue pair or to a multicast group.
 
-use univerbs_proxy::device::{
+use univerbs_device::{
     AddressAttr, Data, GRH_BYTES, GuestId, MULTICAST_QPN, PdId, QpId, QpType, Target, WcFlags,
     WcStatus, WorkCompletion,
 };

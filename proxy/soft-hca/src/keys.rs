@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use univerbs_proxy::device::{Access, Bind, Data, Errno, Error, Mapping, PdId, Result, Sge};
+use univerbs_device::{Access, Bind, Data, Errno, Error, Mapping, PdId, Result, Sge};
 
 use crate::copy::{Source, Span, Spans};
 

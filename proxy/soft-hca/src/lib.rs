@@ -22,7 +22,7 @@ mod verbs;
 
 use std::collections::HashMap;
 
-use univerbs_proxy::device::{AddressAttr, ContextId, Gid, GuestId, PdId, QpId, Slab};
+use univerbs_device::{AddressAttr, ContextId, Gid, GuestId, PdId, QpId, Slab};
 
 use crate::connections::Connections;
 use crate::keys::Keys;

@@ -1,6 +1,6 @@
 //! The device's limits, and each guest's port.
 
-use univerbs_proxy::device::{
+use univerbs_device::{
     AddressAttr, DeviceAttr, DeviceFeatures, Error, Gid, GuestId, LinkLayer, Mtu, PortAttr,
     PortState, Result,
 };

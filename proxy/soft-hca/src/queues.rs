@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use smallvec::SmallVec;
-use univerbs_proxy::device::{
+use univerbs_device::{
     ContextId, Cookie, CqId, Data, Errno, Event, EventKind, GuestId, PdId, QpAttr, QpId, QpInit,
     QpState, SendFlags, SendRequest, Sge, Slab, Subject, WcOpcode, WcStatus, WorkCompletion,
 };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Bound::{Excluded, Unbounded};
 
-use univerbs_proxy::device::QpId;
+use univerbs_device::QpId;
 
 #[derive(Default)]
 pub struct Rota {

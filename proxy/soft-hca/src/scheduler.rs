@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use univerbs_proxy::device::{
+use univerbs_device::{
     Data, Errno, EventKind, GuestId, Opcode, QpId, QpState, QpType, SendFlags, SendRequest,
     WcOpcode, WcStatus, WorkCompletion,
 };

@@ -1,6 +1,6 @@
 //! The QP state machine: which moves exist, and which attributes each needs and allows.
 
-use univerbs_proxy::device::{
+use univerbs_device::{
     Error, EventKind, QpAttr, QpAttrMask as Mask, QpId, QpState as State, QpType, Result,
 };
 

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use univerbs_proxy::device::*;
+use univerbs_device::*;
 
 use crate::SoftHca;
 use crate::port::{self, MAX_GROUP_MEMBERS, MAX_GROUPS, PKEYS, check_range};

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use anyhow::{Context, Result};
 use clap::Args;
 use serde_json::{Value, json};
+use univerbs_device::{Description, Device, Gid, GuestId, PortState};
 use univerbs_host_hca::HostHca;
-use univerbs_proxy::device::{Description, Device, Gid, GuestId, PortState};
 use univerbs_soft_hca::{NAME as SOFT, SoftHca};
 
 use crate::refuse;

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::process::Command;
 
 use anyhow::Result;
-use univerbs_proxy::device::{Description, PortState};
+use univerbs_device::{Description, PortState};
 
 use crate::boot::qemu::{self, HOW_TO_INSTALL, PROGRAM};
 use crate::devices;

@@ -9,8 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
+use univerbs_device::{Description, Device};
 use univerbs_proxy::client::Connection;
-use univerbs_proxy::device::{Description, Device};
 use univerbs_proxy::{Config, Proxy, Quotas};
 
 use crate::options::Options;

@@ -11,7 +11,6 @@ mod manual;
 mod options;
 mod plot;
 mod preload;
-mod rates;
 mod resolve;
 mod run;
 mod sandbox;

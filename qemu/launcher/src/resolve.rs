@@ -6,11 +6,11 @@ use std::net::Ipv6Addr;
 use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use serde_json::json;
-use univerbs_proxy::device::AddressAttr;
+use univerbs_device::{AddressAttr, rates};
 use univerbs_proxy::{PathCache, parse_lid};
 
 use crate::preload::{self, Files};
-use crate::{rates, refuse};
+use crate::refuse;
 
 #[derive(Args)]
 #[command(

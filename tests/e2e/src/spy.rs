@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use rustix::net::{SocketAddrUnix, bind, listen};
 use tempfile::TempDir;
+use univerbs_device::*;
 use univerbs_proxy::client::{self, Connection};
-use univerbs_proxy::device::*;
 use univerbs_proxy::{Config, Proxy};
 use univerbs_soft_hca::SoftHca;
 

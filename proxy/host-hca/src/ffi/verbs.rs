@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use univerbs_proxy::device::{QpCapacity, Sge, SrqAttr};
+use univerbs_device::{QpCapacity, Sge, SrqAttr};
 
 pub enum ibv_device {}
 pub enum ibv_ah {}

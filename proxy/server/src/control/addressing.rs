@@ -8,8 +8,8 @@ use kernel_verbs_abi::addressing::*;
 use super::Hypercall;
 use crate::Grant;
 use crate::context::Body;
-use crate::device::{Errno, Error, Offer, QpAttrMask, QpState, QpType, Result};
 use crate::quota::Usage;
+use univerbs_device::{Errno, Error, Offer, QpAttrMask, QpState, QpType, Result};
 
 const MAX_NAME_BYTES: usize = 255;
 /// What a request that waits at a listener costs the host.

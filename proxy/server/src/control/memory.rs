@@ -12,10 +12,10 @@ use zerocopy::FromBytes;
 
 use super::Hypercall;
 use crate::context::{Body, Context, MAX_CONTEXTS};
-use crate::device::{Access, DeviceFeatures, Errno, Error, GuestId, Result};
-use crate::mapping::Mapped;
+use crate::mapped::Mapped;
 use crate::quota::Usage;
 use crate::ram::Range;
+use univerbs_device::{Access, DeviceFeatures, Errno, Error, GuestId, Result};
 
 impl Hypercall<'_> {
     /// The range that the command's tail of page runs describes.

@@ -15,11 +15,11 @@ use zerocopy::IntoBytes;
 pub(crate) use teardown::close_all;
 
 use crate::context::{Body, Context, Object, Place, unknown};
-use crate::device::{ContextId, Cookie, Errno, Error, PortAttr, Result};
 use crate::guest::{Guest, Host, Violation};
 use crate::handles::index_of;
 use crate::quota::{MAPPINGS_OF_ALL_GUESTS, Usage};
 use crate::streams::Stream;
+use univerbs_device::{ContextId, Cookie, Errno, Error, PortAttr, Result};
 
 /// One hypercall in progress.
 struct Hypercall<'a> {

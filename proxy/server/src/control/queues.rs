@@ -11,12 +11,12 @@ use kernel_verbs_abi::submission::{MAX_INLINE, MAX_SGE};
 
 use super::{Hypercall, at_most};
 use crate::context::{Body, Qp};
-use crate::device::{
-    Access, Errno, Error, QpAttrMask, QpCapacity, QpInit, QpState, QpType, Result,
-};
-use crate::mapping::Mapped;
+use crate::mapped::Mapped;
 use crate::quota::Usage;
 use crate::relay::Relay;
+use univerbs_device::{
+    Access, Errno, Error, QpAttrMask, QpCapacity, QpInit, QpState, QpType, Result,
+};
 
 const MAX_GROUPS: usize = 1024;
 

@@ -5,10 +5,10 @@ use kernel_verbs_abi::command::{Destroy, ObjectKind};
 
 use super::Hypercall;
 use crate::context::{Body, Context, unknown};
-use crate::device::{Device, Errno, Error, Result};
 use crate::guest::{Guest, Host};
 use crate::handles::index_of;
 use crate::quota::Usage;
+use univerbs_device::{Device, Errno, Error, Result};
 
 /// Some devices keep a QP while a window is bound through it.
 const CHILDREN_FIRST: [ObjectKind; 8] = [

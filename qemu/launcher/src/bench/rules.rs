@@ -3,12 +3,12 @@
 
 use anyhow::{Result, bail};
 use perftest::{AtomicKind, EXACT_SAMPLES, Kind, MAX_SIZE, Role, Settings, Transport, Verb};
-use univerbs_proxy::device::{
+use univerbs_device::rates::RATES;
+use univerbs_device::{
     Description, DeviceAttr, DeviceFeatures, LinkLayer, Mtu, PortAttr, PortState,
 };
 
 use super::flags::{self, AtomicType, Figure, Flags, Limiter, RateUnit};
-use crate::rates::RATES;
 use crate::refuse;
 
 const MELLANOX: u32 = 0x02c9;

@@ -2,7 +2,7 @@
 
 use perftest::report::{BandwidthRow, Connected, LatencyRow, Rates, bandwidth};
 use perftest::{Key, Kind, Settings, Verb};
-use univerbs_proxy::device::LinkLayer;
+use univerbs_device::LinkLayer;
 
 use super::flags::Figure;
 use super::json::guest_description;

@@ -5,11 +5,10 @@ use std::io::Read;
 use std::net::Ipv6Addr;
 
 use anyhow::{Context, Result, bail, ensure};
-use univerbs_proxy::device::Mtu;
+use univerbs_device::{Mtu, rates};
 use univerbs_proxy::{CacheEntry, PortAddress, parse_lid};
 
 use super::lines::{self, Warnings};
-use crate::rates;
 
 const FIRST_MULTICAST_LID: u16 = 0xc000;
 const HEADER_FORM: &str = "`Channel Adapter 0xGUID, base LID N, ...`";

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use harness::*;
 use serde_json::Value;
-use univerbs_proxy::device::*;
+use univerbs_device::*;
 
 use crate::column;
 

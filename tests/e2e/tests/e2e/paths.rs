@@ -5,7 +5,7 @@ use std::process::Command;
 
 use harness::*;
 use serde_json::json;
-use univerbs_proxy::device::*;
+use univerbs_device::*;
 
 fn in_fabric(line: &str) -> Finished {
     run(command(line).current_dir(workspace().join("tests/e2e/fabric")))

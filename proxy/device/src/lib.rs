@@ -14,7 +14,10 @@
 //! port numbers, and how many requests are outstanding.
 
 mod connections;
+mod mapping;
+pub mod rates;
 mod request;
+mod slab;
 
 use std::os::fd::BorrowedFd;
 use std::time::Duration;

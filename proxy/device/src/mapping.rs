@@ -6,9 +6,6 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use kernel_verbs_abi::mailbox::{MAILBOX_BYTES, MAILBOX_LINES, Mailbox};
-use kernel_verbs_abi::shared::{LINE_BYTES, SharedLines};
-use kernel_verbs_abi::{CONTROL_BYTES, RingMemory};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -63,7 +60,7 @@ impl Mapping {
     /// Maps `extents` of `file`, each an offset and a length in whole pages, one after another.
     ///
     /// The file must be sealed against shrinking, or an access could raise `SIGBUS`.
-    pub(crate) fn of_extents(file: BorrowedFd<'_>, extents: &[(u64, usize)]) -> io::Result<Self> {
+    pub fn of_extents(file: BorrowedFd<'_>, extents: &[(u64, usize)]) -> io::Result<Self> {
         let total = extents.iter().try_fold(0_usize, |total, extent| total.checked_add(extent.1));
         let reservation = Reservation::new(total.ok_or(io::ErrorKind::OutOfMemory)?)?;
         let mut next = reservation.start.as_ptr();
@@ -92,6 +89,11 @@ impl Mapping {
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         self.start.as_ptr()
+    }
+
+    /// The first byte, which is never null.
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
     }
 
     /// The length in bytes.
@@ -135,43 +137,5 @@ impl Mapping {
         // SAFETY: the range is mapped and writable, and no slice can overlap it.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target.as_ptr(), bytes.len()) };
         Some(())
-    }
-}
-
-/// A view of guest memory, together with the mapping that keeps it valid.
-///
-/// The views are `Copy`; this crate never lets a copy outlive the whole.
-#[derive(Debug)]
-pub(crate) struct Mapped<T> {
-    pub view: T,
-    _mapping: Mapping,
-}
-
-impl Mapped<Mailbox> {
-    /// `file` is sealed, and as long as a mailbox.
-    pub fn mailbox(file: BorrowedFd<'_>) -> io::Result<Self> {
-        let mapping = Mapping::of_extents(file, &[(0, MAILBOX_BYTES)])?;
-        // SAFETY: the mapping is page-aligned, has this many lines, and is stored with the view.
-        let lines = unsafe { SharedLines::new(mapping.start, MAILBOX_LINES) };
-        Ok(Self { view: Mailbox::new(lines), _mapping: mapping })
-    }
-}
-
-impl<T> Mapped<T> {
-    /// One end of the ring of `lines` cache lines that fills `mapping`.
-    pub fn ring(
-        mapping: Mapping,
-        lines: usize,
-        end: impl FnOnce(RingMemory<SharedLines>) -> T,
-    ) -> Option<Self> {
-        let fits = mapping.length == CONTROL_BYTES + lines * LINE_BYTES;
-        if !fits
-            || !lines.is_power_of_two()
-            || !mapping.start.addr().get().is_multiple_of(LINE_BYTES)
-        {
-            return None;
-        }
-        // SAFETY: size and alignment were just checked, and the mapping is stored with the view.
-        Some(Self { view: end(unsafe { RingMemory::at(mapping.start, lines) }), _mapping: mapping })
     }
 }

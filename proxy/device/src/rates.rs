@@ -27,6 +27,7 @@ pub const RATES: [(f64, u8); 23] = [
     (1200.0, 24),
 ];
 
+/// The rate that `code` stands for, in Gbit/s.
 pub fn gigabits(code: u8) -> Option<f64> {
     RATES.iter().find(|rate| rate.1 == code).map(|rate| rate.0)
 }
