@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use core::ptr::NonNull;
+use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 
 use kernel_verbs_abi::mailbox::{MAILBOX_LINES, Mailbox};
@@ -33,6 +34,24 @@ pub unsafe trait Platform: Sync {
 
     /// Lets other threads run. Called while another thread holds the mailbox or sleeps.
     fn yield_now(&self) {}
+
+    /// Blocks the calling thread while `word` holds `expected`, at most for `timeout`. It may
+    /// return early, so a kernel without threads keeps this default.
+    fn futex_wait(&self, word: &AtomicU32, expected: u32, timeout: Duration) {
+        let _ = (word, expected, timeout);
+        self.yield_now();
+    }
+
+    /// Wakes every thread that is in [`futex_wait`](Self::futex_wait) on `word`.
+    fn futex_wake(&self, word: &AtomicU32) {
+        let _ = word;
+    }
+
+    /// Ends another thread's [`sleep`](Self::sleep), or else the next one, as an interrupt would.
+    /// Returns false if the kernel cannot, as this default does.
+    fn interrupt_sleep(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) fn mailbox_of(platform: &'static dyn Platform) -> Mailbox {
