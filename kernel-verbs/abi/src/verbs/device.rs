@@ -85,6 +85,8 @@ wire_flags! {
         const WAKES_MEMORY_WATCHERS = 1 << 2;
         /// The last byte of a message becomes visible after all the others.
         const LAST_BYTE_LAST = 1 << 3;
+        /// Every address needs a GRH, on InfiniBand too (`IBV_QPF_GRH_REQUIRED`).
+        const GRH_REQUIRED = 1 << 4;
     }
 }
 
