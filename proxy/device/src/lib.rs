@@ -202,6 +202,11 @@ pub trait Device: Send {
     /// How many objects of all kinds are alive, contexts included.
     fn object_count(&self) -> usize;
 
+    /// Whether it was found to be gone from the host. Its verbs then fail with `ENODEV`.
+    fn removed(&self) -> bool {
+        false
+    }
+
     /// Its connection manager.
     fn connections(&mut self) -> &mut dyn ConnectionManager;
 
