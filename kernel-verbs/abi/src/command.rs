@@ -77,6 +77,8 @@ commands! {
     CM_STEP = 32, "rdma_cm", CmStep -> ();
     CM_NEXT_EVENT = 33, "rdma_get_cm_event", CmNextEvent -> CmEvent;
     RESOLVE_PATH = 34, "resolve_path", ResolvePath -> PathRecord;
+    OPEN_RING = 35, "open_ring", OpenRing -> ();
+    WATCH_CQ = 36, "watch_cq", WatchCq -> ();
 }
 
 wire_enum! {
@@ -132,6 +134,12 @@ wire_struct! {
     /// Opens a context.
     pub struct Open {
         /// Its submission ring.
+        pub ring: RingPlace,
+    }
+
+    /// Gives a context one more submission ring, for as long as it is open.
+    pub struct OpenRing {
+        /// The ring.
         pub ring: RingPlace,
     }
 
@@ -215,6 +223,12 @@ wire_struct! {
         pub depth: u32,
         /// Its new completion ring.
         pub ring: RingPlace,
+    }
+
+    /// From now on, sets a completion queue's ready bit whenever its ring changes.
+    pub struct WatchCq {
+        /// The queue.
+        pub cq: Handle,
     }
 
     /// Creates a queue pair, in the reset state.

@@ -3,7 +3,7 @@
 //! It holds the host's greeting and status, both sides' sleep words, and one hypercall at a time.
 
 use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use crate::Handle;
 use crate::command::Verb;
@@ -20,6 +20,8 @@ pub const BODY_BYTES: usize = MAILBOX_BYTES - BODY_LINE as usize * LINE_BYTES;
 pub const REASON_BYTES: usize = 1024;
 /// The first word of a mailbox.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"univerbs");
+/// How many ready bits there are. A set bit hints that one of the sources that share it has changed.
+pub const READY_BITS: u32 = 1 << 14;
 
 // Even lines only, because processors fetch lines in pairs.
 const GREETING_LINE: u64 = 0;
@@ -28,8 +30,21 @@ const PROXY_SLEEP_LINE: u64 = 4;
 const GUEST_SLEEP_LINE: u64 = 6;
 const CALL_LINE: u64 = 8;
 const REPLY_LINE: u64 = 10;
+const READY_SUMMARY_LINE: u64 = 12;
 const REASON_LINE: u64 = 16;
+const READY_LINE: u64 = 32;
 const BODY_LINE: u64 = 64;
+
+/// The ready bit of a completion queue, connection or listener. [`Handle::NONE`] stands for the
+/// context's asynchronous events.
+pub const fn ready_bit(context: Handle, object: Handle) -> u32 {
+    (context.bits << 10).wrapping_add(object.bits) % READY_BITS
+}
+
+/// The ready bit of a stream.
+pub const fn ready_bit_of_stream(stream: u32) -> u32 {
+    READY_BITS - 1 - stream % READY_BITS
+}
 
 wire_enum! {
     /// How a guest's posts and polls reach the proxy.
@@ -154,6 +169,43 @@ impl Mailbox {
     #[inline(always)]
     pub fn backlog_requests(&self) -> &AtomicU64 {
         &self.0.line(CALL_LINE)[3]
+    }
+
+    /// Proxy: sets a ready bit, after publishing the change that it stands for.
+    #[inline]
+    pub fn mark_ready(&self, bit: u32) {
+        let word = (bit % READY_BITS / 64) as usize;
+        // A word that had a bit already is in the summary, or the guest is on its way to it.
+        if self.word(READY_LINE, word).fetch_or(1 << (bit % 64), AcqRel) == 0 {
+            self.word(READY_SUMMARY_LINE, word / 64).fetch_or(1 << (word % 64), AcqRel);
+        }
+    }
+
+    /// Guest: whether any ready bit may be set.
+    #[inline]
+    pub fn any_ready(&self) -> bool {
+        self.ready_summary().iter().any(|word| word.load(Relaxed) != 0)
+    }
+
+    /// Guest: clears the ready bits, and calls `each` with those that were set.
+    pub fn take_ready(&self, mut each: impl FnMut(u32)) {
+        fn take_bits(word: &AtomicU64, first: u32, mut each: impl FnMut(u32)) {
+            let mut bits = if word.load(Relaxed) == 0 { 0 } else { word.swap(0, AcqRel) };
+            while bits != 0 {
+                each(first + bits.trailing_zeros());
+                bits &= bits - 1;
+            }
+        }
+        for (index, summary) in (0..).zip(self.ready_summary()) {
+            take_bits(summary, 64 * index, |word| {
+                take_bits(self.word(READY_LINE, word as usize), 64 * word, &mut each);
+            });
+        }
+    }
+
+    /// One bit for each word of ready bits that is not zero.
+    fn ready_summary(&self) -> &[AtomicU64] {
+        &self.0.line(READY_SUMMARY_LINE)[..READY_BITS as usize / 64 / 64]
     }
 
     /// Guest: publishes a call whose body is already written.

@@ -24,6 +24,8 @@ wire_flags! {
         const ROOM = 1 << 4;
         /// The mailbox's count of notices rose.
         const NOTICE = 1 << 5;
+        /// The proxy set the ready bit of a watched completion queue.
+        const READY = 1 << 6;
     }
 }
 

@@ -21,6 +21,8 @@ pub const MAX_PAYLOAD_WORDS: usize = MAX_INLINE as usize / 8;
 pub const MIN_SLOTS: u32 = 32;
 /// The most slots in a ring.
 pub const MAX_SLOTS: u32 = 1 << 16;
+/// The most submission rings of one guest, over all its contexts.
+pub const MAX_RINGS: usize = 256;
 /// The bit of an identifier that the proxy keeps for itself. Guests leave it zero.
 pub const RESERVED_ID_BIT: u64 = 1 << 63;
 

@@ -5,7 +5,9 @@ use std::ptr::NonNull;
 
 use kernel_verbs_abi::addressing::*;
 use kernel_verbs_abi::command::*;
-use kernel_verbs_abi::mailbox::{Call, DataPath, Greeting, MAILBOX_BYTES, MAILBOX_LINES, Mailbox};
+use kernel_verbs_abi::mailbox::{
+    Call, DataPath, Greeting, MAILBOX_BYTES, MAILBOX_LINES, Mailbox, ready_bit, ready_bit_of_stream,
+};
 use kernel_verbs_abi::shared::SharedLines;
 use kernel_verbs_abi::sleep::{Activity, Sleeper};
 use kernel_verbs_abi::submission::{self, Head};
@@ -34,6 +36,8 @@ fn every_record_has_its_specified_layout() {
         RingPlace: offset slots;
         Hello: version probe_address probe_value;
         Open: ring;
+        OpenRing: ring;
+        WatchCq: cq;
         Destroy: kind object;
         QueryPort: port;
         QueryGid: port index;
@@ -136,6 +140,23 @@ fn the_mailbox_has_each_word_in_its_place() {
     let call =
         [(512, 8), (520, 0x9_0000_0004), (528, 10), (536, 7), (640, 11), (648, 22), (656, 1)];
     assert_eq!(found, [&greeting[..], &status, &call, &[(1024, 0x21), (4096, 0x3f)]].concat());
+}
+
+#[test]
+fn ready_bits_have_their_places_and_are_taken_once() {
+    let bits =
+        [ready_bit(Handle { bits: 0x10_0001 }, Handle { bits: 0x20_0003 }), ready_bit_of_stream(1)];
+    let found = written(MAILBOX_BYTES, |start| {
+        // SAFETY: the memory has the mailbox's size, and outlives the view.
+        let mailbox = Mailbox::new(unsafe { SharedLines::new(start, MAILBOX_LINES) });
+        bits.into_iter().for_each(|bit| mailbox.mark_ready(bit));
+        let mut taken = Vec::new();
+        mailbox.take_ready(|bit| taken.push(bit));
+        mailbox.take_ready(|bit| taken.push(bit));
+        assert_eq!((taken, mailbox.any_ready()), (vec![1027, 16382], false));
+        bits.into_iter().for_each(|bit| mailbox.mark_ready(bit));
+    });
+    assert_eq!(found, [(768, 1 << 16), (792, 1 << 63), (2176, 8), (4088, 1 << 62)]);
 }
 
 #[test]
