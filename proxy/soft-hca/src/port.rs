@@ -29,7 +29,10 @@ pub fn describe() -> DeviceAttr {
         firmware: padded(env!("CARGO_PKG_VERSION")),
         node_guid: GUID_BASE,
         max_mr_size: u64::MAX,
-        features: DeviceFeatures::all(),
+        features: DeviceFeatures::ATOMICS
+            | DeviceFeatures::MEMORY_WINDOWS
+            | DeviceFeatures::WAKES_MEMORY_WATCHERS
+            | DeviceFeatures::LAST_BYTE_LAST,
         max_qp: MAX_OBJECTS,
         max_qp_wr: 1 << 15,
         max_sge: MAX_SGE as u32,
