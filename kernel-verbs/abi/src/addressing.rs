@@ -97,7 +97,7 @@ wire_struct! {
     }
 
     /// What one side asks of a connection (`rdma_conn_param`).
-    pub struct CmTerms {
+    pub struct ConnParam {
         /// The peer's outstanding READs and atomics.
         pub responder_resources: u8,
         /// Our own.
@@ -116,8 +116,8 @@ wire_struct! {
         pub step: Step,
         /// To connect or accept: the RC queue pair.
         pub qp: Handle,
-        /// To connect or accept: its terms.
-        pub terms: CmTerms,
+        /// To connect or accept: what this side asks for.
+        pub param: ConnParam,
     }
 
     /// Takes the oldest event of a connection or listener, or fails with `EAGAIN`.

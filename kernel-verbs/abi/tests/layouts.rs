@@ -67,8 +67,8 @@ fn every_record_has_its_specified_layout() {
         CmListen: backlog port reserved;
         CmQpAttr: id state;
         QpChange: mask attr;
-        CmTerms: responder_resources initiator_depth retry_count rnr_retry;
-        CmStep: id step qp terms;
+        ConnParam: responder_resources initiator_depth retry_count rnr_retry;
+        CmStep: id step qp param;
         CmNextEvent: id;
         CmEvent: kind status request peer_ip peer_port reserved;
         ResolvePath: port;

@@ -92,7 +92,7 @@ impl Id {
     ) -> Result<()> {
         let (qp, terms) =
             offer.map(|(qp, terms)| (qp.raw.handle(), terms.on_the_wire())).unwrap_or_default();
-        let command = CmStep { id: self.0.handle(), step, qp, terms };
+        let command = CmStep { id: self.0.handle(), step, qp, param: terms };
         self.context().call_with(&command, private_data).map_err(|error| self.explain(error))
     }
 

@@ -29,7 +29,7 @@ use core::cell::{Cell, RefCell};
 use core::net::SocketAddr;
 use core::time::Duration;
 
-use kernel_verbs_abi::addressing::{CmEventKind, CmListen, CmResolve, CmTerms, Step};
+use kernel_verbs_abi::addressing::{CmEventKind, CmListen, CmResolve, ConnParam, Step};
 use kernel_verbs_abi::verbs::{Errno, QpState};
 
 use self::id::{Id, News};
@@ -105,9 +105,9 @@ impl<'a> Terms<'a> {
         }
     }
 
-    fn on_the_wire(&self) -> CmTerms {
+    fn on_the_wire(&self) -> ConnParam {
         let Self { responder_resources, initiator_depth, retry_count, rnr_retry, .. } = *self;
-        CmTerms { responder_resources, initiator_depth, retry_count, rnr_retry }
+        ConnParam { responder_resources, initiator_depth, retry_count, rnr_retry }
     }
 }
 

@@ -4,27 +4,27 @@
 use std::net::SocketAddr;
 
 pub use kernel_verbs_abi::addressing::{
-    CmEvent, CmEventKind, CmTerms, QpChange, RejectReason, Step,
+    CmEvent, CmEventKind, ConnParam, QpChange, RejectReason, Step,
 };
 
 use super::{CmId, ContextId, QpState, Result};
 
 /// What a move in the handshake tells the peer.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Offer<'a> {
+pub struct StepParam<'a> {
     /// The number of the guest's own RC queue pair.
     pub qp_number: u32,
     /// Whether that has a shared receive queue.
     pub has_srq: bool,
     /// What the guest asks for, unchecked.
-    pub terms: CmTerms,
+    pub terms: ConnParam,
     /// No more than the move carries.
     pub private_data: &'a [u8],
 }
 
 /// An event, as a device queues it.
 #[derive(Clone, Debug)]
-pub struct CmNews {
+pub struct QueuedCmEvent {
     /// What the guest is told.
     pub event: CmEvent,
     /// The peer's private data, padded with zeros.
@@ -43,9 +43,9 @@ pub trait ConnectionManager {
     /// What the connection's queue pair needs in order to enter `state`.
     fn qp_change(&mut self, id: CmId, state: QpState) -> Result<QpChange>;
     /// Makes a move in the handshake.
-    fn step(&mut self, id: CmId, step: Step, offer: &Offer<'_>) -> Result<()>;
+    fn step(&mut self, id: CmId, step: Step, offer: &StepParam<'_>) -> Result<()>;
     /// The oldest event.
-    fn next_news(&mut self, id: CmId) -> Option<CmNews>;
+    fn get_event(&mut self, id: CmId) -> Option<QueuedCmEvent>;
     /// Ends a connection, or a listener and the requests that wait at it. Peers are told.
     fn destroy_id(&mut self, id: CmId);
 }

@@ -43,7 +43,7 @@ pub struct Id {
     cm: *mut rdma_cm_id,
     context: ContextId,
     backlog: usize,
-    news: VecDeque<CmNews>,
+    news: VecDeque<QueuedCmEvent>,
     /// The peer of a request that has not been accepted. Until then Linux drops its events.
     caller: Option<SocketAddr>,
 }
@@ -52,7 +52,7 @@ impl Id {
     /// Makes up for the event that Linux has dropped.
     fn note_callers_leaving(&mut self) {
         let event = |peer| CmEvent::new(CmEventKind::REJECTED, RejectReason::GAVE_UP.0, peer);
-        let news = |event| CmNews { event, private_data: Vec::new(), request: None };
+        let news = |event| QueuedCmEvent { event, private_data: Vec::new(), request: None };
         self.news.extend(self.caller.take().map(event).map(news));
     }
 }
@@ -148,9 +148,12 @@ impl HostHca {
         };
         let peer = peer.try_into().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
         let told = CmEvent::new(CmEventKind(event.event), event.status, peer);
-        if let Some(news) =
-            self.sift(api, owner, event.id, CmNews { event: told, private_data, request: None })
-        {
+        if let Some(news) = self.sift(
+            api,
+            owner,
+            event.id,
+            QueuedCmEvent { event: told, private_data, request: None },
+        ) {
             let owner = self.id(owner);
             owner.news.push_back(news);
             let event = Event::of_connection(owner.context);
@@ -165,8 +168,8 @@ impl HostHca {
         api: &Cm,
         owner: CmId,
         cm: *mut rdma_cm_id,
-        mut news: CmNews,
-    ) -> Option<CmNews> {
+        mut news: QueuedCmEvent,
+    ) -> Option<QueuedCmEvent> {
         let (event, elsewhere) = (&mut news.event, self.is_elsewhere(cm));
         match event.kind {
             CmEventKind(RDMA_CM_EVENT_ADDR_RESOLVED) if elsewhere => {
@@ -233,8 +236,8 @@ impl ConnectionManager for HostHca {
         Ok(QpChange { mask: QpAttrMask::from_bits_truncate(mask), attr: convert::qp(&attr) })
     }
 
-    fn step(&mut self, id: CmId, step: Step, offer: &Offer<'_>) -> Result<()> {
-        let (api, cm, Offer { terms, private_data, .. }) = (api()?, self.id(id).cm, *offer);
+    fn step(&mut self, id: CmId, step: Step, offer: &StepParam<'_>) -> Result<()> {
+        let (api, cm, StepParam { terms, private_data, .. }) = (api()?, self.id(id).cm, *offer);
         let param = rdma_conn_param {
             private_data: private_data.as_ptr(),
             private_data_len: private_data.len() as u8,
@@ -269,7 +272,7 @@ impl ConnectionManager for HostHca {
         outcome
     }
 
-    fn next_news(&mut self, id: CmId) -> Option<CmNews> {
+    fn get_event(&mut self, id: CmId) -> Option<QueuedCmEvent> {
         self.id(id).news.pop_front()
     }
 

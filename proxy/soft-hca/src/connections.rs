@@ -37,9 +37,9 @@ struct Id {
     /// The peer's, or a listener's own.
     address: SocketAddr,
     peer: Option<CmId>,
-    own_terms: CmTerms,
+    own_terms: ConnParam,
     remote: Option<Remote>,
-    news: VecDeque<CmNews>,
+    news: VecDeque<QueuedCmEvent>,
 }
 
 /// What the peer has offered.
@@ -47,7 +47,7 @@ struct Id {
 struct Remote {
     guest: GuestId,
     qp_number: u32,
-    terms: CmTerms,
+    terms: ConnParam,
     psn: u32,
     is_client: bool,
 }
@@ -97,7 +97,7 @@ impl SoftHca {
         let event = CmEvent::new(kind, status, self.connections.id(about).address);
         let receiver = self.connections.id(to);
         let request = (to != about).then_some(about);
-        receiver.news.push_back(CmNews { event, private_data, request });
+        receiver.news.push_back(QueuedCmEvent { event, private_data, request });
         self.completions.events.push(Event::of_connection(receiver.context));
     }
 
@@ -127,8 +127,8 @@ impl SoftHca {
     }
 
     /// Notes what `id` offers, and returns it as its peer is to see it.
-    fn offered(&mut self, id: CmId, offer: &Offer<'_>, state: State) -> Result<Remote> {
-        let Offer { qp_number, terms, .. } = *offer;
+    fn offered(&mut self, id: CmId, offer: &StepParam<'_>, state: State) -> Result<Remote> {
+        let StepParam { qp_number, terms, .. } = *offer;
         check_range("responder_resources", terms.responder_resources.into(), MAX_RD_ATOMIC.into())?;
         check_range("initiator_depth", terms.initiator_depth.into(), MAX_RD_ATOMIC.into())?;
         let own = self.connections.id(id);
@@ -143,7 +143,7 @@ impl SoftHca {
         })
     }
 
-    fn request(&mut self, id: CmId, offer: &Offer<'_>) -> Result<()> {
+    fn request(&mut self, id: CmId, offer: &StepParam<'_>) -> Result<()> {
         let remote = self.offered(id, offer, State::Connecting)?;
         let address = self.connections.id(id).address;
         let Some(listener) = self.connections.listener_at(address) else {
@@ -229,7 +229,7 @@ impl ConnectionManager for SoftHca {
         Ok(QpChange { mask: mask | Mask::STATE, attr })
     }
 
-    fn step(&mut self, id: CmId, step: Step, offer: &Offer<'_>) -> Result<()> {
+    fn step(&mut self, id: CmId, step: Step, offer: &StepParam<'_>) -> Result<()> {
         let (Id { state, peer, .. }, cause) =
             (&*self.connections.id(id), (step, offer.private_data));
         match (step, *state, *peer) {
@@ -258,7 +258,7 @@ impl ConnectionManager for SoftHca {
         Ok(())
     }
 
-    fn next_news(&mut self, id: CmId) -> Option<CmNews> {
+    fn get_event(&mut self, id: CmId) -> Option<QueuedCmEvent> {
         self.connections.id(id).news.pop_front()
     }
 

@@ -9,7 +9,7 @@ use super::Hypercall;
 use crate::Grant;
 use crate::context::Body;
 use crate::quota::Usage;
-use univerbs_device::{Errno, Error, Offer, QpAttrMask, QpState, QpType, Result};
+use univerbs_device::{Errno, Error, QpAttrMask, QpState, QpType, Result, StepParam};
 
 const MAX_NAME_BYTES: usize = 255;
 /// What a request that waits at a listener costs the host.
@@ -78,9 +78,9 @@ impl Hypercall<'_> {
         Ok(change)
     }
 
-    pub(super) fn cm_step(&mut self, CmStep { id, step, qp, terms }: CmStep) -> Result<()> {
+    pub(super) fn cm_step(&mut self, CmStep { id, step, qp, param: terms }: CmStep) -> Result<()> {
         let (id, _) = self.context()?.cm(id)?;
-        let mut offer = Offer { terms, private_data: self.tail, ..Offer::default() };
+        let mut offer = StepParam { terms, private_data: self.tail, ..StepParam::default() };
         let (length, most) = (self.tail.len(), step.data_bytes());
         if length > most {
             let hint = format!("{length} bytes of private data, and a {step} carries {most}");
@@ -102,7 +102,7 @@ impl Hypercall<'_> {
         if listens {
             self.afford(Usage::OBJECT)?;
         }
-        let news = self.host.device.connections().next_news(id);
+        let news = self.host.device.connections().get_event(id);
         let mut news = news.ok_or_else(|| Error::new(Errno::EAGAIN, ""))?;
         if let Some(id) = news.request {
             news.event.request =

@@ -200,7 +200,7 @@ impl Session<'_> {
             2 => self.call_with_name(ResolvePath { port: 1 }, None),
             3 => self.call(CmQpAttr { id, state }, &[], None),
             4..10 => self.call(CmNextEvent { id }, &[], None),
-            _ => self.call(CmStep { id, step, qp, terms: CmTerms::default() }, &[], None),
+            _ => self.call(CmStep { id, step, qp, param: ConnParam::default() }, &[], None),
         }
     }
 
