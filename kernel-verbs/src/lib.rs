@@ -48,6 +48,7 @@ mod event;
 mod executor;
 mod link;
 mod memory;
+mod mutex;
 mod object;
 mod pages;
 mod path;

@@ -12,10 +12,11 @@ use kernel_verbs_abi::mailbox::{BODY_BYTES, Call, DataPath, Mailbox, REASON_BYTE
 use kernel_verbs_abi::sleep::{Activity, Sleeper};
 use kernel_verbs_abi::verbs::Errno;
 use kernel_verbs_abi::{Handle, VERSION};
-use spin::{Mutex, Once};
+use spin::Once;
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::platform::{Platform, mailbox_of, read_time_stamp};
+use crate::mutex::Mutex;
+use crate::platform::{self, Platform, mailbox_of, read_time_stamp};
 use crate::wait::Patience;
 use crate::{Error, Result, time};
 
@@ -78,6 +79,7 @@ pub fn attach(platform: &'static dyn Platform) -> Result<()> {
     };
     link.call(Handle::NONE, &Hello { version: VERSION.into(), probe_address, probe_value })?;
     time::calibrate(&link)?;
+    platform::install(platform);
     LINK.call_once(|| link);
     Ok(())
 }
@@ -146,12 +148,7 @@ impl Link {
             let hint = format!("{} bytes do not fit a hypercall", tail.len());
             return Err(Error::verb(C::VERB.phrase(), Errno::EINVAL, hint));
         }
-        let mut sequence = loop {
-            match self.sequence.try_lock() {
-                Some(sequence) => break sequence,
-                None => self.platform.yield_now(),
-            }
-        };
+        let mut sequence = self.sequence.lock();
         if self.is_lost() {
             return Err(self.lost());
         }

@@ -7,6 +7,7 @@ use core::time::Duration;
 
 use kernel_verbs_abi::mailbox::{MAILBOX_LINES, Mailbox};
 use kernel_verbs_abi::shared::SharedLines;
+use spin::Once;
 
 /// The kernel's side of the hypercall device. Pass it to [`attach`](crate::attach).
 ///
@@ -51,6 +52,30 @@ pub unsafe trait Platform: Sync {
     /// Returns false if the kernel cannot, as this default does.
     fn interrupt_sleep(&self) -> bool {
         false
+    }
+}
+
+/// Kernels add a timeout to their clocks, so none is given one that could overflow.
+const LONGEST_FUTEX_WAIT: Duration = Duration::from_secs(3600);
+
+static PLATFORM: Once<&'static dyn Platform> = Once::new();
+
+/// Makes `platform` the one on which this library's threads block.
+pub(crate) fn install(platform: &'static dyn Platform) {
+    PLATFORM.call_once(|| platform);
+}
+
+/// [`Platform::futex_wait`]. Until the guest has attached it returns at once.
+pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
+    if let Some(platform) = PLATFORM.get() {
+        platform.futex_wait(word, expected, timeout.min(LONGEST_FUTEX_WAIT));
+    }
+}
+
+/// [`Platform::futex_wake`].
+pub(crate) fn futex_wake(word: &AtomicU32) {
+    if let Some(platform) = PLATFORM.get() {
+        platform.futex_wake(word);
     }
 }
 

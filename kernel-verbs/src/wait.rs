@@ -4,9 +4,9 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
 use kernel_verbs_abi::sleep::{Activity, Sleeper};
-use spin::MutexGuard;
 
 use crate::link::Link;
+use crate::mutex::MutexGuard;
 use crate::time::{Deadline, Instant};
 use crate::{Error, Result};
 
