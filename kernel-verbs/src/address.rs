@@ -1,17 +1,12 @@
-//! Naming peers: ports, address handles and remote memory.
+//! What a request names at the peer: a place in its memory, or the way to its UD queue pair.
 
-use alloc::format;
 use alloc::rc::Rc;
-use core::net::{Ipv4Addr, Ipv6Addr};
 
 use kernel_verbs_abi::command::{CreateAh, ObjectKind};
-use kernel_verbs_abi::verbs::{
-    AddressAttr, Errno, GRH_BYTES, Gid, GidKind, LinkLayer, PortAttr, PortState, WcFlags,
-    WorkCompletion,
-};
+use kernel_verbs_abi::verbs::AddressAttr;
 
 use crate::object::Object;
-use crate::{Context, Error, ProtectionDomain, Result};
+use crate::{ProtectionDomain, Result};
 
 /// A place in a peer's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,115 +22,6 @@ impl Remote {
     #[inline(always)]
     pub fn offset(self, bytes: u64) -> Self {
         Self { address: self.address.wrapping_add(bytes), ..self }
-    }
-}
-
-/// An active port, with the GID and P_Key to use on it.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Port {
-    /// Its number, from 1.
-    pub number: u8,
-    /// Its state when it was chosen.
-    pub attr: PortAttr,
-    /// The source GID.
-    pub gid: Gid,
-    /// Where that stands in the port's table.
-    pub gid_index: u8,
-    /// The P_Key's place in its table; 0 unless changed.
-    pub pkey_index: u16,
-}
-
-impl Port {
-    /// The way to the port that has `lid` and `gid`. RoCE and multicast get a GRH. The service level
-    /// and the rate are those of the preloaded path, if there is one.
-    pub fn address_of(&self, lid: u16, gid: Gid) -> AddressAttr {
-        AddressAttr {
-            dgid: gid,
-            dlid: lid,
-            is_global: (self.attr.link_layer == LinkLayer::ETHERNET || gid.is_multicast()).into(),
-            sgid_index: self.gid_index,
-            hop_limit: u8::MAX,
-            port: self.number,
-            ..self.cached_path(lid).unwrap_or_default().address
-        }
-    }
-
-    /// The way to this port itself.
-    pub fn own_address(&self) -> AddressAttr {
-        self.address_of(self.attr.lid, self.gid)
-    }
-
-    /// The way back to the sender of a datagram (`ibv_init_ah_from_wc`). `received` is the receive
-    /// buffer, which starts with the GRH. The answer leaves from this port's GID.
-    pub fn address_of_sender(&self, wc: &WorkCompletion, received: &[u8]) -> Result<AddressAttr> {
-        let mut address = self.address_of(wc.slid, Gid::default());
-        (address.sl, address.src_path_bits) = (wc.sl, wc.dlid_path_bits);
-        if !wc.flags.contains(WcFlags::GRH) {
-            return Ok(address);
-        }
-        let grh: &[u8; GRH_BYTES] = received.first_chunk().ok_or_else(|| {
-            let hint = format!("{} bytes cannot hold the {GRH_BYTES}-byte GRH", received.len());
-            Error::verb("create_ah", Errno::EINVAL, hint)
-        })?;
-        address.is_global = 1;
-        // RoCE over IPv4 leaves its 20-byte header at the end, and the first half undefined.
-        if Ipv6Addr::from(self.gid).to_ipv4_mapped().is_some() {
-            address.dgid =
-                Ipv4Addr::new(grh[32], grh[33], grh[34], grh[35]).to_ipv6_mapped().into();
-            address.traffic_class = grh[21];
-        } else {
-            let first = u32::from_be_bytes([grh[0], grh[1], grh[2], grh[3]]);
-            address.dgid.0.copy_from_slice(&grh[8..24]);
-            (address.traffic_class, address.flow_label) = ((first >> 20) as u8, first & 0xf_ffff);
-        }
-        Ok(address)
-    }
-}
-
-impl Context {
-    /// Port `number`, which must be active. On RoCE it picks a routable RoCE v2 GID, IPv4 first,
-    /// since entry 0 is usually a link-local address that reaches nobody.
-    pub fn port(&self, number: u8) -> Result<Port> {
-        let mut best = self.port_with_gid(number, 0);
-        let attr = self.query_port(number)?;
-        if attr.link_layer != LinkLayer::ETHERNET || attr.state != PortState::ACTIVE {
-            return best;
-        }
-        let mut best_rank = (false, false, false);
-        for index in (0..=u8::MAX).take(attr.gid_table_len as usize) {
-            let entry = self.query_gid(number, index.into())?;
-            let ip = Ipv6Addr::from(entry.gid);
-            let rank = (
-                entry.kind == GidKind::ROCE_V2,
-                !ip.is_unicast_link_local(),
-                ip.to_ipv4_mapped().is_some(),
-            );
-            if !ip.is_unspecified() && rank > best_rank {
-                (best, best_rank) = (self.port_with_gid(number, index), rank);
-            }
-            if best_rank == (true, true, true) {
-                break;
-            }
-        }
-        best
-    }
-
-    /// Port `number`, which must be active, with the GID at `gid_index`.
-    pub fn port_with_gid(&self, number: u8, gid_index: u8) -> Result<Port> {
-        let (attr, device) = (self.query_port(number)?, self.device().name());
-        if attr.state != PortState::ACTIVE {
-            let state = attr.state;
-            let hint =
-                format!("port {number} of {device} is {state}: bring it up, or pick another");
-            return Err(Error::verb("query_port", Errno::ENETDOWN, hint));
-        }
-        let gid = self.query_gid(number, gid_index.into())?.gid;
-        if gid == Gid::default() {
-            let hint = format!("GID {gid_index} of {device} is unused: see `univerbs devices`");
-            return Err(Error::verb("query_gid", Errno::ENOENT, hint));
-        }
-        Ok(Port { number, attr, gid, gid_index, pkey_index: 0 })
     }
 }
 

@@ -54,6 +54,7 @@ mod pages;
 mod path;
 mod pd;
 mod platform;
+mod port;
 mod qp;
 pub mod raw;
 mod request;
@@ -67,7 +68,7 @@ mod work_queue;
 pub use kernel_verbs_abi::mailbox::MAILBOX_BYTES;
 pub use kernel_verbs_abi::verbs::*;
 
-pub use address::{AddressHandle, Port, Remote};
+pub use address::{AddressHandle, Remote};
 pub use context::Context;
 pub use cq::{Completion, CompletionQueue, Notify};
 pub use error::{Error, PostError, Refused, Result};
@@ -80,6 +81,7 @@ pub use memory::{
 pub use path::Path;
 pub use pd::ProtectionDomain;
 pub use platform::Platform;
+pub use port::Port;
 pub use qp::{Batch, Connection, QpConfig, QueuePair, RC, UC, UD, state, transport};
 pub use request::{Request, operation};
 pub use srq::SharedReceiveQueue;

@@ -4,12 +4,10 @@ use alloc::format;
 use alloc::string::ToString;
 use core::net::Ipv4Addr;
 
-use kernel_verbs_abi::Handle;
-use kernel_verbs_abi::addressing::{PathRecord, ResolvePath};
 use kernel_verbs_abi::verbs::{AddressAttr, Errno, LinkLayer, Mtu};
 
-use crate::link::Link;
-use crate::{Error, Port, Result};
+use crate::port::Port;
+use crate::{Error, Result};
 
 /// The way to a remote port, for a [`Connection`](crate::Connection) or an address handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,8 +25,8 @@ impl Port {
     /// needs, and an IP address is a GID. It fails with `ENOENT` or `EHOSTUNREACH`.
     pub fn resolve(&self, destination: &str) -> Result<Path> {
         let on_ethernet = self.attr.link_layer == LinkLayer::ETHERNET;
-        let found = match (self.ask(destination), destination.parse::<Ipv4Addr>()) {
-            (Err(_), Ok(ip)) if on_ethernet => self.ask(&ip.to_ipv6_mapped().to_string()),
+        let found = match (self.query_path(destination), destination.parse::<Ipv4Addr>()) {
+            (Err(_), Ok(ip)) if on_ethernet => self.query_path(&ip.to_ipv6_mapped().to_string()),
             (found, _) => found,
         }?;
         let AddressAttr { dlid, dgid, .. } = found.address;
@@ -45,14 +43,5 @@ impl Port {
     pub fn mtu_to(&self, address: &AddressAttr) -> Mtu {
         let own = self.attr.active_mtu;
         self.cached_path(address.dlid).map_or(own, |path| path.mtu.min(own))
-    }
-
-    pub(crate) fn cached_path(&self, lid: u16) -> Option<PathRecord> {
-        (self.attr.has_paths != 0).then(|| self.ask(&format!("{lid:#x}")).ok())?
-    }
-
-    fn ask(&self, destination: &str) -> Result<PathRecord> {
-        let command = ResolvePath { port: self.number.into() };
-        Ok(Link::get()?.call_with(Handle::NONE, &command, destination.as_bytes(), &mut [])?.0)
     }
 }
