@@ -6,8 +6,8 @@ use core::net::{Ipv4Addr, Ipv6Addr};
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::addressing::{PathRecord, ResolvePath};
 use kernel_verbs_abi::verbs::{
-    AddressAttr, Errno, GRH_BYTES, Gid, GidKind, LinkLayer, PortAttr, PortState, WcFlags,
-    WorkCompletion,
+    AddressAttr, DeviceFeatures, Errno, GRH_BYTES, Gid, GidKind, LinkLayer, PortAttr, PortState,
+    WcFlags, WorkCompletion,
 };
 
 use crate::link::Link;
@@ -27,16 +27,19 @@ pub struct Port {
     pub gid_index: u8,
     /// The P_Key's place in its table; 0 unless changed.
     pub pkey_index: u16,
+    /// Whether every address needs a GRH, as on RoCE and on some InfiniBand virtual functions.
+    #[doc(alias = "IBV_QPF_GRH_REQUIRED")]
+    pub grh_required: bool,
 }
 
 impl Port {
-    /// The way to the port that has `lid` and `gid`. RoCE and multicast get a GRH. The service level
-    /// and the rate are those of the preloaded path, if there is one.
+    /// The way to the port that has `lid` and `gid`. It has a GRH if the port requires one, and
+    /// for multicast. The service level and the rate are those of the preloaded path, if any.
     pub fn address_of(&self, lid: u16, gid: Gid) -> AddressAttr {
         AddressAttr {
             dgid: gid,
             dlid: lid,
-            is_global: (self.attr.link_layer == LinkLayer::ETHERNET || gid.is_multicast()).into(),
+            is_global: (self.grh_required || gid.is_multicast()).into(),
             sgid_index: self.gid_index,
             hop_limit: u8::MAX,
             port: self.number,
@@ -51,19 +54,19 @@ impl Port {
 
     /// The way back to the sender of a datagram (`ibv_init_ah_from_wc`). `received` is the receive
     /// buffer, which starts with the GRH. The answer leaves from this port's GID.
+    #[doc(alias("ibv_init_ah_from_wc", "ibv_create_ah_from_wc"))]
     pub fn address_of_sender(&self, wc: &WorkCompletion, received: &[u8]) -> Result<AddressAttr> {
         let mut address = self.address_of(wc.slid, Gid::default());
         (address.sl, address.src_path_bits) = (wc.sl, wc.dlid_path_bits);
-        if !wc.flags.contains(WcFlags::GRH) {
+        address.is_global = wc.flags.contains(WcFlags::GRH).into();
+        if address.is_global == 0 {
             return Ok(address);
         }
         let grh: &[u8; GRH_BYTES] = received.first_chunk().ok_or_else(|| {
             let hint = format!("{} bytes cannot hold the {GRH_BYTES}-byte GRH", received.len());
             Error::verb("create_ah", Errno::EINVAL, hint)
         })?;
-        address.is_global = 1;
-        // RoCE over IPv4 leaves its 20-byte header at the end, and the first half undefined.
-        if Ipv6Addr::from(self.gid).to_ipv4_mapped().is_some() {
+        if self.attr.link_layer == LinkLayer::ETHERNET && holds_ipv4_header(grh) {
             address.dgid =
                 Ipv4Addr::new(grh[32], grh[33], grh[34], grh[35]).to_ipv6_mapped().into();
             address.traffic_class = grh[21];
@@ -83,6 +86,17 @@ impl Port {
         let command = ResolvePath { port: self.number.into() };
         Ok(Link::get()?.call_with(Handle::NONE, &command, destination.as_bytes(), &mut [])?.0)
     }
+}
+
+/// RoCE v2 over IPv4 puts its 20-byte header in the second half of the GRH's room, and leaves the
+/// first half undefined. That half can therefore look like the start of a true GRH, and then only
+/// the header's length and checksum tell the two apart.
+fn holds_ipv4_header(grh: &[u8; GRH_BYTES]) -> bool {
+    let ipv4 = &grh[GRH_BYTES / 2..];
+    let (version, length_in_words) = (ipv4[0] >> 4, ipv4[0] & 0xf);
+    // A header's 16-bit words add up to 0xffff in ones' complement, which is zero modulo 0xffff.
+    let sum: u32 = ipv4.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum();
+    version == 4 && (grh[0] >> 4 != 6 || length_in_words == 5 && sum.is_multiple_of(0xffff))
 }
 
 impl Context {
@@ -127,6 +141,8 @@ impl Context {
             let hint = format!("GID {gid_index} of {device} is unused: see `univerbs devices`");
             return Err(Error::verb("query_gid", Errno::ENOENT, hint));
         }
-        Ok(Port { number, attr, gid, gid_index, pkey_index: 0 })
+        let grh_required = attr.link_layer == LinkLayer::ETHERNET
+            || self.device().features.contains(DeviceFeatures::GRH_REQUIRED);
+        Ok(Port { number, attr, gid, gid_index, pkey_index: 0, grh_required })
     }
 }

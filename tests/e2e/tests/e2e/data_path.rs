@@ -52,6 +52,11 @@ fn the_guests_atomics_are_atomic_towards_the_host() {
     univerbs!("run @verbs-probe -d soft0 -- atomics 30000").success();
 }
 
+#[test]
+fn addresses_follow_the_ports_demand_for_a_grh_and_the_senders_header() {
+    univerbs!("run @verbs-probe -d soft0 --guest process -- addresses").success();
+}
+
 fn processor_ticks(process: u32) -> u64 {
     let stat = fs::read_to_string(format!("/proc/{process}/stat")).unwrap();
     stat.rsplit(") ")

@@ -40,6 +40,7 @@ fn main() -> Result<()> {
         "high-memory" => this.use_high_memory(),
         "wake-ups" => this.race_with_sleep(count),
         "atomics" => this.race_with_atomics(count),
+        "addresses" => make_addresses(port),
         "idle" => this.idle(),
         "register" => this.pd.region(count as usize, Access::empty()).map(drop),
         "queue-pairs" => this.make_queue_pairs(count),
@@ -57,6 +58,33 @@ fn main() -> Result<()> {
         },
         other => panic!("unknown request {other}"),
     }
+}
+
+/// Stands in for ports and headers that no device of the tests has.
+fn make_addresses(mut port: Port) -> Result<()> {
+    assert_eq!(port.own_address().is_global, 0);
+    port.grh_required = true;
+    assert_eq!(port.own_address().is_global, 1);
+
+    let mapped = |last| Gid::from(core::net::Ipv4Addr::new(192, 0, 2, last).to_ipv6_mapped());
+    (port.attr.link_layer, port.gid) = (LinkLayer::ETHERNET, mapped(1));
+    let wc = WorkCompletion { flags: WcFlags::GRH, ..WorkCompletion::default() };
+    let sender = |grh: &[u8]| port.address_of_sender(&wc, grh).map(|address| address.dgid);
+
+    // RoCE v1 carries a true GRH between IPv4 GIDs too.
+    let mut grh = [&[0x60, 0, 0, 0, 0, 0, 0x1b, 1][..], &mapped(7).0, &mapped(1).0].concat();
+    assert_eq!(sender(&grh)?, mapped(7));
+    // RoCE v2 from 192.0.2.9, behind what an earlier message left in the buffer.
+    grh[20..].copy_from_slice(&[
+        0x45, 0, 0, 0x3c, 0, 1, 0x40, 0, 0x40, 0x11, 0xb6, 0xa5, 192, 0, 2, 9, 192, 0, 2, 1,
+    ]);
+    assert_eq!(sender(&grh)?, mapped(9));
+    // With a wrong checksum, those bytes are part of a GRH's addresses.
+    grh[31] ^= 1;
+    assert_eq!(sender(&grh)?.0, grh[8..24]);
+    grh[0] = 0;
+    assert_eq!(sender(&grh)?, mapped(9));
+    Ok(())
 }
 
 impl Loop {
