@@ -6,7 +6,7 @@
 //! | a request, from the ring to the device | `submit` |
 //! | a completion, from the device to the ring | `relay` |
 //! | a hypercall | `guest`, then `control` |
-//! | the path cache | `paths` |
+//! | the path cache | [`univerbs_paths`] |
 //! | how a guest comes and goes | [`client`], `sessions` |
 //! | what a device must do | [`univerbs_device`] |
 
@@ -16,7 +16,6 @@ mod control;
 mod guest;
 mod handles;
 mod mapped;
-mod paths;
 mod protocol;
 mod quota;
 mod ram;
@@ -28,10 +27,10 @@ mod streams;
 mod submit;
 
 pub use kernel_verbs_abi::mailbox::DataPath;
-pub use paths::{CacheEntry, MAX_CACHE_ENTRIES, MAX_HOST_BYTES, PathCache, parse_lid};
 pub use protocol::{Grant, GuestStatus, PortAddress, Segment, Status, Traffic};
 pub use quota::Quotas;
 pub use server::{Config, Proxy};
+use univerbs_paths::{CacheEntry, PathCache};
 
 /// The most guests that one proxy serves at a time.
 pub const MAX_GUESTS: usize = 256;

@@ -14,6 +14,8 @@ use rustix::net::{
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use univerbs_paths::PortAddress;
+
 use crate::{CacheEntry, Quotas};
 
 const MAX_MESSAGE_BYTES: usize = 200 << 10;
@@ -41,17 +43,6 @@ pub struct Grant {
     pub port: Option<u16>,
     /// Whether it is to listen at, or else to connect to.
     pub listens: bool,
-}
-
-/// One of a guest's InfiniBand ports.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct PortAddress {
-    /// Its number, from 1.
-    pub number: u8,
-    /// Its base LID.
-    pub lid: u16,
-    /// Its GID 0.
-    pub gid: Ipv6Addr,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -7,9 +7,9 @@ use anyhow::{Result, anyhow, bail};
 use clap::Args;
 use serde_json::json;
 use univerbs_device::{AddressAttr, rates};
-use univerbs_proxy::{PathCache, parse_lid};
+use univerbs_paths::{PathCache, load_paths_from_lid, parse_lid};
 
-use crate::preload::{self, Files};
+use crate::preload::{Files, bad_file, warn};
 use crate::refuse;
 
 #[derive(Args)]
@@ -43,8 +43,9 @@ pub fn main(flags: &Flags) -> Result<()> {
         refuse!("there are no paths: give --route-data, or --acm-options with route_preload on");
     };
     let prefix = (flags.subnet_prefix.to_bits() >> 64) as u64;
+    let paths = load_paths_from_lid(route_data, flags.from, prefix, warn).map_err(bad_file)?;
     let mut cache = PathCache::default();
-    for entry in [preload::paths_from(route_data, flags.from, prefix)?, sources.hosts()?].concat() {
+    for entry in [paths, sources.hosts()?].concat() {
         cache.insert(entry)?;
     }
 

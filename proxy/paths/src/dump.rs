@@ -6,9 +6,9 @@ use std::net::Ipv6Addr;
 
 use anyhow::{Context, Result, bail, ensure};
 use univerbs_device::{Mtu, rates};
-use univerbs_proxy::{CacheEntry, PortAddress, parse_lid};
 
-use super::lines::{self, Warnings};
+use crate::cache::{CacheEntry, PortAddress, parse_lid};
+use crate::lines::{self, Warnings};
 
 const FIRST_MULTICAST_LID: u16 = 0xc000;
 const HEADER_FORM: &str = "`Channel Adapter 0xGUID, base LID N, ...`";

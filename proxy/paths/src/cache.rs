@@ -13,6 +13,17 @@ pub const MAX_CACHE_ENTRIES: usize = 1 << 18;
 /// The longest name of a host, in bytes.
 pub const MAX_HOST_BYTES: usize = 64;
 
+/// One of a guest's InfiniBand ports.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct PortAddress {
+    /// Its number, from 1.
+    pub number: u8,
+    /// Its base LID.
+    pub lid: u16,
+    /// Its GID 0.
+    pub gid: Ipv6Addr,
+}
+
 /// One thing that a cache knows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CacheEntry {
@@ -81,11 +92,13 @@ impl PathCache {
         Ok(())
     }
 
-    pub(crate) fn has_paths_from(&self, port: u8) -> bool {
+    /// Whether route data was loaded for the local `port`.
+    pub fn has_paths_from(&self, port: u8) -> bool {
         self.paths.range((port, 0)..=(port, u16::MAX)).next().is_some()
     }
 
-    pub(crate) fn by_lid(&self, port: u8, dlid: u16) -> Result<PathRecord> {
+    /// The path from the local `port` to the LID `dlid`.
+    pub fn by_lid(&self, port: u8, dlid: u16) -> Result<PathRecord> {
         match self.paths.get(&(port, dlid)) {
             None => {
                 Err(unknown(format!("LID {dlid} is unknown: no --route-data has a path to it")))

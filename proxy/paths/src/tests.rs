@@ -1,10 +1,13 @@
 use std::net::Ipv6Addr;
 
+use anyhow::Result;
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::*;
+use crate::dump::{Dump, guid_in};
+use crate::lines::Warnings;
+use crate::{CacheEntry, PortAddress, Sources, acm_options, hosts};
 
 fn gid_of(lid: u16) -> Ipv6Addr {
     Ipv6Addr::new(0xfe80, 0, 0, 0, 2, 0xc903, 0, lid)

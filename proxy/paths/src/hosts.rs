@@ -3,9 +3,9 @@
 use std::io::Read;
 
 use anyhow::{Result, bail, ensure};
-use univerbs_proxy::{CacheEntry, MAX_CACHE_ENTRIES, MAX_HOST_BYTES};
 
-use super::lines::{self, Warnings};
+use crate::cache::{CacheEntry, MAX_CACHE_ENTRIES, MAX_HOST_BYTES};
+use crate::lines::{self, Warnings};
 
 /// The rest of a cache is for paths.
 const MAX_HOSTS: usize = MAX_CACHE_ENTRIES / 2;

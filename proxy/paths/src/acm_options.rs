@@ -1,11 +1,20 @@
 //! The preload options of an `ibacm_opts.cfg`. All others are for ibacm, and are passed over.
 
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Sources, lines};
+use crate::lines;
+
+/// The data files that fill a path cache.
+#[derive(Debug, Default, PartialEq)]
+pub struct Sources {
+    /// OpenSM's path record dump.
+    pub route_data: Option<PathBuf>,
+    /// ibacm's hosts file.
+    pub hosts: Option<PathBuf>,
+}
 
 /// The files that the options switch on. A relative name starts from `directory`.
 pub fn read(source: impl Read, directory: &Path) -> Result<Sources> {
