@@ -16,7 +16,8 @@ const SOURCES: &[&str] = &[
     "hermit-app",
     "hermit-os/loader",
     "kernel-verbs",
-    "perftest",
+    "perftest/Cargo.toml",
+    "perftest/src",
 ];
 
 fn main() {

@@ -9,7 +9,6 @@ mod grants;
 mod host;
 mod manual;
 mod options;
-mod plot;
 mod preload;
 mod resolve;
 mod run;
@@ -23,6 +22,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use perftest::Kind;
+use perftest_cli::{BANDWIDTH_EXAMPLES, LATENCY_EXAMPLES, hide_for, plot};
 
 /// A mistake on the command line, which gives status 2.
 #[derive(Debug, thiserror::Error)]
@@ -54,10 +54,10 @@ Exit status: 0 done, 1 the run failed, 2 bad usage, 130 interrupted.";
 #[derive(Subcommand)]
 enum Command {
     /// Measure latency, as ib_send_lat, ib_write_lat, ib_read_lat and ib_atomic_lat do
-    #[command(after_help = bench::LATENCY_EXAMPLES, mut_args = bench::hide_for(Kind::Latency))]
+    #[command(after_help = LATENCY_EXAMPLES, mut_args = hide_for(Kind::Latency))]
     Lat(Box<bench::Flags>),
     /// Measure bandwidth, as ib_send_bw, ib_write_bw, ib_read_bw and ib_atomic_bw do
-    #[command(after_help = bench::BANDWIDTH_EXAMPLES, mut_args = bench::hide_for(Kind::Bandwidth))]
+    #[command(after_help = BANDWIDTH_EXAMPLES, mut_args = hide_for(Kind::Bandwidth))]
     Bw(Box<bench::Flags>),
     /// Boot an image built on hermit-app, or on Hermit OS
     Run(run::Flags),
@@ -96,6 +96,6 @@ fn main() -> ExitCode {
         if !cut_off || error.chain().count() > 1 {
             eprintln!("error: {error:#}");
         }
-        if error.is::<Usage>() { 2 } else { 1 }
+        if error.is::<Usage>() || error.is::<perftest_cli::Usage>() { 2 } else { 1 }
     }))
 }

@@ -1,30 +1,41 @@
-//! `univerbs lat` and `univerbs bw`: `flags` become settings by the `rules`, and the guests'
-//! records become a `table` or `json` by way of the `report`.
+//! `univerbs lat` and `univerbs bw`: boots the guests of a benchmark. `perftest_cli` has the flags
+//! and the report.
 
-mod flags;
-mod json;
-mod lacking;
 mod plan;
-mod report;
-mod rules;
-mod table;
+
+use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use perftest::{Kind, MAX_SIZE, Role, Settings};
+use clap::{Args, ValueEnum};
+use perftest::{Kind, Role, Settings};
+use perftest_cli::{GuestInfo, Report, Target};
 
-pub use self::flags::{BANDWIDTH_EXAMPLES, Flags, LATENCY_EXAMPLES, hide_for};
-pub use self::json::FORMAT;
-use self::report::Report;
-use crate::boot::{self, Image};
+use crate::boot::{self, Audience, Image};
 use crate::host::{self, Host};
+use crate::options::Options;
 use crate::refuse;
 
 /// The image, its stack and its page tables.
 const BEFORE_THE_HEAP: u64 = 8 << 20;
 
-pub fn main(kind: Kind, flags: &Flags) -> Result<u8> {
-    let host = Host::find(&flags.options)?;
-    let settings = rules::settle(kind, flags, &host.description)?;
+#[derive(Args)]
+#[group(skip)]
+pub struct Flags {
+    #[command(flatten)]
+    perftest: perftest_cli::Flags,
+    /// Boot this image in place of the embedded one: the same benchmark on another kernel
+    #[arg(long, value_name = "FILE", help_heading = "Guest options")]
+    image: Option<PathBuf>,
+    #[command(flatten)]
+    options: Options,
+}
+
+pub fn main(kind: Kind, Flags { perftest: flags, image, options }: &Flags) -> Result<u8> {
+    let host = Host::find(options)?;
+    let (description, device) = (&host.description, host.description.device.name());
+    let is_soft = device == univerbs_soft_hca::NAME;
+    let target = Target { description, is_soft, is_shared: options.proxy.is_some() };
+    let settings = perftest_cli::settle(kind, flags, &target)?;
     let roles: &[Role] = match (flags.server, &flags.host, flags.guests) {
         (true, ..) => &[Role::Server],
         (_, Some(_), _) => &[Role::Client],
@@ -32,39 +43,70 @@ pub fn main(kind: Kind, flags: &Flags) -> Result<u8> {
         _ => &[Role::Both],
     };
     let ends: Vec<_> = roles.iter().map(|&role| Settings { role, ..settings }).collect();
-    check_memory(&ends, flags, &host)?;
-    let image = match &flags.image {
+    check_memory(&ends, options, &host)?;
+    let image = match image {
         Some(path) => Image::open(path)?,
         None => Image::embedded(&format!("bench-{kind}"))?,
     };
 
     // Of two guests, the one that starts the traffic gives the report.
     let reporter = ends.iter().position(Settings::leads).unwrap_or(0);
-    let mut report = Report::new(flags, ends[reporter], reporter, host.description.device.name())?;
-    if flags.all && settings.size < MAX_SIZE {
-        eprintln!(
-            "note: -a stops at the MTU, {} bytes, since a UD message is one packet",
-            settings.size
-        );
+    let mut report = Report::new(flags, ends[reporter], device, guest_info(options))?;
+    let plans = plan::plan(&ends, flags, device)?;
+    // With -R it is the guest that listens, and it says when.
+    if !flags.rdma_cm {
+        report.announce_server();
     }
-    let governor = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor");
-    if let Some(warning) = frequency_warning(governor.ok().as_deref(), flags.cpu_freq) {
-        eprintln!("{warning}");
-    }
-    let plans = plan::plan(&ends, flags, host.description.device.name())?;
-    let outcome = boot::run(&flags.options, host, &image, plans, &mut report);
+    let outcome =
+        boot::run(options, host, &image, plans, &mut Output { report: &mut report, reporter });
     report.finish(outcome)
 }
 
-fn check_memory(ends: &[Settings], flags: &Flags, host: &Host) -> Result<()> {
+fn guest_info(options: &Options) -> GuestInfo {
+    fn name_of(choice: impl ValueEnum) -> String {
+        choice.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+    }
+    // If there is no such accelerator, booting fails with the reason.
+    let accelerator = boot::accelerator(options).ok().flatten();
+    let accelerator = accelerator.map(|accelerator| format!("{accelerator:?}").to_lowercase());
+    let machine = accelerator.as_ref().map_or("process".into(), |name| format!("QEMU ({name})"));
+    let data_path = name_of(options.data_path);
+    let summary = format!("{machine}, {data_path} data path");
+    GuestInfo { kind: name_of(options.guest), accelerator, data_path, summary }
+}
+
+/// Passes the guests' output to the report.
+struct Output<'a, 'b> {
+    report: &'a mut Report<'b>,
+    /// The guest whose records count.
+    reporter: usize,
+}
+
+impl Audience for Output<'_, '_> {
+    fn stdout(&mut self, guest: usize, bytes: &[u8]) -> Result<()> {
+        if guest == self.reporter { self.report.read_records(bytes) } else { Ok(()) }
+    }
+
+    fn stderr(&mut self, _guest: usize, bytes: &[u8]) -> Result<()> {
+        self.report.relay_stderr(bytes);
+        Ok(())
+    }
+
+    fn text(&mut self, guest: usize, bytes: &[u8]) -> Result<()> {
+        self.stderr(guest, bytes)
+    }
+
+    fn tick(&mut self) {
+        self.report.show_progress();
+    }
+}
+
+fn check_memory(ends: &[Settings], options: &Options, host: &Host) -> Result<()> {
     let Settings { size, qps, .. } = ends[0];
     let needed = ends.iter().map(Settings::heap_bytes).max().unwrap_or(0) + BEFORE_THE_HEAP;
-    if needed > flags.options.memory {
-        let (needed, given, most) = (
-            needed.div_ceil(1 << 20),
-            flags.options.memory >> 20,
-            hermit_app_abi::MAX_RAM_BYTES >> 20,
-        );
+    if needed > options.memory {
+        let (needed, given, most) =
+            (needed.div_ceil(1 << 20), options.memory >> 20, hermit_app_abi::MAX_RAM_BYTES >> 20);
         refuse!(
             "too little guest memory: {qps} QPs with messages of {size} bytes need {needed}M, and --memory is {given}M. \
              Raise it, to {most}M at most, or lower -s, -q, -t or -r"
@@ -80,26 +122,4 @@ fn check_memory(ends: &[Settings], flags: &Flags, host: &Host) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// Our clock does not depend on the frequency, but the results do.
-fn frequency_warning(governor: Option<&str>, silenced: bool) -> Option<String> {
-    let governor =
-        governor.map(str::trim).filter(|&governor| !silenced && governor != "performance")?;
-    Some(format!("warning: the CPU governor is {governor}, so results may vary; -F silences this"))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::frequency_warning;
-
-    #[test]
-    fn a_changing_frequency_is_mentioned_unless_silenced() {
-        assert!(frequency_warning(Some("ondemand\n"), false).unwrap().contains("is ondemand,"));
-        let quiet = [(Some("ondemand\n"), true), (Some("performance\n"), false), (None, false)];
-        assert_eq!(
-            quiet.map(|(governor, silenced)| frequency_warning(governor, silenced)),
-            [None, None, None]
-        );
-    }
 }

@@ -5,14 +5,12 @@ use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 use perftest::{CUT_OFF, Role, SERVER_NAME, Settings};
+use perftest_cli::Flags;
 use univerbs_proxy::Grant;
 
-use super::Flags;
 use crate::boot::Plan;
 use crate::grants::Address;
 use crate::{refuse, sockets};
-
-const ANY_ADDRESS: &str = "0.0.0.0";
 
 pub fn plan(ends: &[Settings], flags: &Flags, device: &str) -> Result<Vec<Plan>> {
     let port = ends[0].server_port;
@@ -38,17 +36,10 @@ pub fn plan(ends: &[Settings], flags: &Flags, device: &str) -> Result<Vec<Plan>>
     Ok(ends.iter().map(plan).collect())
 }
 
-pub fn announce_server(flags: &Flags, port: u16) {
-    eprintln!(
-        "Waiting for a client on {} port {port}",
-        flags.bind.as_deref().unwrap_or(ANY_ADDRESS)
-    );
-}
-
 fn server_address(flags: &Flags, port: u16, device: &str) -> Result<Address> {
     let host = match flags.host.as_deref().or(flags.bind.as_deref()) {
         Some(host) => host,
-        None if flags.server => ANY_ADDRESS,
+        None if flags.server => flags.bind_address(),
         None if device == univerbs_soft_hca::NAME => "127.0.0.1",
         None => {
             refuse!("-R with both ends here needs an IP address of {device}: give it with --bind")
@@ -59,10 +50,8 @@ fn server_address(flags: &Flags, port: u16, device: &str) -> Result<Address> {
 
 fn open_sockets(flags: &Flags, port: u16) -> Result<Vec<OwnedFd>> {
     Ok(if flags.server {
-        let address = flags.bind.as_deref().unwrap_or(ANY_ADDRESS);
-        let listener = sockets::listen((address, port), &format!("{address} port {port}"))?;
-        announce_server(flags, port);
-        vec![listener]
+        let address = flags.bind_address();
+        vec![sockets::listen((address, port), &format!("{address} port {port}"))?]
     } else if let Some(host) = &flags.host {
         vec![sockets::connect((host.as_str(), port), &format!("{host} port {port}"))?]
     } else if flags.guests == Some(2) {

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use clap::{Arg, Args, ValueEnum, value_parser};
 use perftest::{Kind, MAX_INLINE, MAX_SIZE};
 
-use super::lacking::Lacking;
-use crate::options::{Options, parse_size};
+use crate::lacking::Lacking;
 
 const ROLES: &str = "Roles (with none, both ends run in one guest)";
 const WORK: &str = "Work";
@@ -15,6 +14,7 @@ const PATH: &str = "Path";
 const RATE: &str = "Rate limit";
 const REPORT: &str = "Report";
 
+/// The end of the help of `univerbs lat`.
 pub const LATENCY_EXAMPLES: &str = "\
 Examples:
   univerbs lat write -a                        every size, with both ends in one guest
@@ -22,6 +22,7 @@ Examples:
   univerbs lat read -d mlx5_0 --server         in place of `ib_read_lat -d mlx5_0`
   univerbs lat read -d mlx5_0 node1            in place of `ib_read_lat -d mlx5_0 node1`";
 
+/// The end of the help of `univerbs bw`.
 pub const BANDWIDTH_EXAMPLES: &str = "\
 Examples:
   univerbs bw write -a --json > write.json     every size, saved for `univerbs plot`
@@ -29,8 +30,10 @@ Examples:
   univerbs bw send -b -d mlx5_0 --server       in place of `ib_send_bw -b -d mlx5_0`
   univerbs bw send -b -d mlx5_0 node1          in place of `ib_send_bw -b -d mlx5_0 node1`";
 
+/// The flags of a benchmark.
 #[derive(Args, Clone, Debug)]
 #[command(
+    about = None,
     args_override_self = true,
     infer_long_args = true,
     allow_negative_numbers = true,
@@ -215,13 +218,15 @@ pub struct Flags {
     #[arg(short = 'F', long = "CPU-freq", help_heading = REPORT)]
     pub cpu_freq: bool,
 
-    /// Boot this image in place of the embedded one: the same benchmark on another kernel
-    #[arg(long, value_name = "FILE", help_heading = "Guest options")]
-    pub image: Option<PathBuf>,
     #[command(flatten)]
-    pub options: Options,
-    #[command(flatten)]
-    pub lacking: Lacking,
+    pub(crate) lacking: Lacking,
+}
+
+impl Flags {
+    /// The address that a server listens on.
+    pub fn bind_address(&self) -> &str {
+        self.bind.as_deref().unwrap_or("0.0.0.0")
+    }
 }
 
 /// Names the flags that only one kind of benchmark has.
@@ -237,7 +242,7 @@ macro_rules! only_for {
 
         impl Flags {
             /// A flag that was given, though `kind` lacks it.
-            pub fn foreign_to(&self, kind: Kind) -> Option<&'static str> {
+            pub(crate) fn foreign_to(&self, kind: Kind) -> Option<&'static str> {
                 $($(if kind != Kind::$kind && is_given(&self.$field) {
                     return Some($flag);
                 })*)*
@@ -301,7 +306,13 @@ fn parse_message_size(text: &str) -> Result<u32, String> {
     let hexadecimal = text.strip_prefix("0x").or(text.strip_prefix("0X"));
     // A fraction of a byte would be rounded in silence.
     let size = hexadecimal.map_or_else(
-        || parse_size(text).ok().filter(|_| !text.contains('.')),
+        || {
+            parse_size::Config::new()
+                .with_binary()
+                .parse_size(text.trim())
+                .ok()
+                .filter(|_| !text.contains('.'))
+        },
         |digits| u64::from_str_radix(digits, 16).ok(),
     );
     let size = size.filter(|size| (1..=MAX_SIZE.into()).contains(size));

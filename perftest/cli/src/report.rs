@@ -5,39 +5,19 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use perftest::report::{BandwidthRow, Connected, LatencyRow, Record, bandwidth};
-use perftest::{Key, Settings};
+use perftest::report::{Record, bandwidth};
+use perftest::{MAX_SIZE, Settings};
 
-use super::flags::Flags;
-use super::{json, plan, table};
-use crate::boot::{self, Audience};
+use crate::flags::Flags;
+use crate::results::{Figures, GuestInfo, Row, Run};
+use crate::{json, stderr, table};
 
-/// What is known about a run.
-pub struct Run<'a> {
-    pub flags: &'a Flags,
-    pub settings: Settings,
-    pub device: String,
-    pub addresses: Vec<[Key; 2]>,
-    pub connected: Option<Connected>,
-    pub rows: Vec<Row>,
-}
+/// The status of a run that Ctrl-C ended, as a shell would report it.
+pub const INTERRUPTED: u8 = 130;
 
-pub struct Row {
-    pub figures: Figures,
-    /// In seconds, with -H or -U.
-    pub samples: Vec<f64>,
-    pub cpu_percent: Option<f64>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Figures {
-    Latency(LatencyRow),
-    Bandwidth(BandwidthRow),
-}
-
+/// The report of one run.
 pub struct Report<'a> {
     run: Run<'a>,
-    reporter: usize,
     undecoded: Vec<u8>,
     samples: Vec<f64>,
     cpu_at_opening: Option<CpuTimes>,
@@ -65,11 +45,12 @@ impl CpuTimes {
 }
 
 impl<'a> Report<'a> {
+    /// Starts the report of the end that has these `settings`, and warns of what may surprise.
     pub fn new(
         flags: &'a Flags,
         settings: Settings,
-        reporter: usize,
         device: &str,
+        guest: GuestInfo,
     ) -> Result<Self> {
         let path = flags
             .out_json_file
@@ -78,25 +59,48 @@ impl<'a> Report<'a> {
         let out_json = path.map(|path| {
             File::create(&path).with_context(|| format!("cannot write {}", path.display()))
         });
+        let out_json = out_json.transpose()?;
+        if flags.all && settings.size < MAX_SIZE {
+            let mtu = settings.size;
+            stderr::write(format!(
+                "note: -a stops at the MTU, {mtu} bytes, since a UD message is one packet\n"
+            ));
+        }
+        let governor =
+            std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor");
+        if let Some(warning) = frequency_warning(governor.ok().as_deref(), flags.cpu_freq) {
+            stderr::write(warning + "\n");
+        }
         Ok(Self {
             run: Run {
                 flags,
                 settings,
                 device: device.into(),
+                guest,
                 addresses: Vec::new(),
                 connected: None,
                 rows: Vec::new(),
             },
-            reporter,
             undecoded: Vec::new(),
             samples: Vec::new(),
             cpu_at_opening: None,
             cpu_percent: None,
             complaints: Vec::new(),
-            out_json: out_json.transpose()?,
+            out_json,
             began: Instant::now(),
             shows_progress: false,
         })
+    }
+
+    /// With `--server`, tells the user that a client can connect now.
+    pub fn announce_server(&self) {
+        let (flags, port) = (self.run.flags, self.run.settings.server_port);
+        if flags.server {
+            stderr::write(format!(
+                "Waiting for a client on {} port {port}\n",
+                flags.bind_address()
+            ));
+        }
     }
 
     fn take(&mut self, record: Record) -> Result<()> {
@@ -115,10 +119,7 @@ impl<'a> Report<'a> {
                     100.0 - 100.0 * (now.idle - then.idle) / (now.all - then.all)
                 });
             }
-            Record::Listening(()) if self.run.flags.server => {
-                plan::announce_server(self.run.flags, self.run.settings.server_port)
-            }
-            Record::Listening(()) => {}
+            Record::Listening(()) => self.announce_server(),
             Record::Sample(seconds) => self.samples.push(seconds),
             Record::Latency(row) => self.add(Figures::Latency(row))?,
             Record::Bandwidth(row) => self.add(Figures::Bandwidth(row))?,
@@ -150,7 +151,7 @@ impl<'a> Report<'a> {
 
     fn clear_progress(&mut self) {
         if std::mem::take(&mut self.shows_progress) {
-            eprint!("\r\x1b[K");
+            stderr::write("\r\x1b[K");
         }
     }
 
@@ -165,11 +166,11 @@ impl<'a> Report<'a> {
         if self.run.flags.json {
             let complaints = String::from_utf8_lossy(&self.complaints);
             let error = match &outcome {
-                Ok(0 | boot::INTERRUPTED) => None,
+                Ok(0 | INTERRUPTED) => None,
                 Ok(_) => Some(complaints.trim().trim_start_matches("error: ").into()),
                 Err(error) => Some(format!("{error:#}")),
             };
-            let interrupted = matches!(outcome, Ok(boot::INTERRUPTED));
+            let interrupted = matches!(outcome, Ok(INTERRUPTED));
             writeln!(io::stdout(), "{:#}", json::document(&self.run, interrupted, error))?;
         }
         outcome
@@ -197,13 +198,10 @@ impl<'a> Report<'a> {
         }
         Ok(())
     }
-}
 
-impl Audience for Report<'_> {
-    fn stdout(&mut self, guest: usize, bytes: &[u8]) -> Result<()> {
-        if guest == self.reporter {
-            self.undecoded.extend(bytes);
-        }
+    /// Takes the next `bytes` of the guest's records.
+    pub fn read_records(&mut self, bytes: &[u8]) -> Result<()> {
+        self.undecoded.extend(bytes);
         while let Some((record, length)) = Record::decode(&self.undecoded) {
             self.undecoded.drain(..length);
             self.take(
@@ -213,17 +211,15 @@ impl Audience for Report<'_> {
         Ok(())
     }
 
-    fn stderr(&mut self, _guest: usize, bytes: &[u8]) -> Result<()> {
+    /// Shows a guest's diagnostics, and keeps them for the `error` of the JSON document.
+    pub fn relay_stderr(&mut self, bytes: &[u8]) {
         self.clear_progress();
         self.complaints.extend(bytes);
-        Ok(io::stderr().write_all(bytes)?)
+        stderr::write(bytes);
     }
 
-    fn text(&mut self, guest: usize, bytes: &[u8]) -> Result<()> {
-        self.stderr(guest, bytes)
-    }
-
-    fn tick(&mut self) {
+    /// Shows on a terminal how far the run has come. Call it about once a second.
+    pub fn show_progress(&mut self) {
         if self.run.connected.is_some() && io::stderr().is_terminal() {
             let (settings, seconds) = (&self.run.settings, self.began.elapsed().as_secs());
             let extent = match settings.duration {
@@ -231,8 +227,30 @@ impl Audience for Report<'_> {
                 0 => format!(", size {} of {}", self.run.rows.len() + 1, settings.sizes().count()),
                 duration => format!(" of {duration}"),
             };
-            eprint!("\r\x1b[K running: {seconds} s{extent}");
+            stderr::write(format!("\r\x1b[K running: {seconds} s{extent}"));
             self.shows_progress = true;
         }
+    }
+}
+
+/// Our clock does not depend on the frequency, but the results do.
+fn frequency_warning(governor: Option<&str>, silenced: bool) -> Option<String> {
+    let governor =
+        governor.map(str::trim).filter(|&governor| !silenced && governor != "performance")?;
+    Some(format!("warning: the CPU governor is {governor}, so results may vary; -F silences this"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::frequency_warning;
+
+    #[test]
+    fn a_changing_frequency_is_mentioned_unless_silenced() {
+        assert!(frequency_warning(Some("ondemand\n"), false).unwrap().contains("is ondemand,"));
+        let quiet = [(Some("ondemand\n"), true), (Some("performance\n"), false), (None, false)];
+        assert_eq!(
+            quiet.map(|(governor, silenced)| frequency_warning(governor, silenced)),
+            [None, None, None]
+        );
     }
 }

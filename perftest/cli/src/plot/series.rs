@@ -9,7 +9,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use perftest::Kind;
 use serde::Deserialize;
 
-use crate::bench::FORMAT;
+use crate::json::FORMAT;
 
 const MAX_BYTES: u64 = 1 << 30;
 const MIB_PER_GBIT: f64 = 1e9 / 8.0 / (1 << 20) as f64;

@@ -4,9 +4,8 @@ use perftest::report::{BandwidthRow, Connected, LatencyRow, Rates, bandwidth};
 use perftest::{Key, Kind, Settings, Verb};
 use univerbs_device::LinkLayer;
 
-use super::flags::Figure;
-use super::json::guest_description;
-use super::report::{Figures, Row, Run};
+use crate::flags::Figure;
+use crate::results::{Figures, Row, Run, both_directions};
 
 const RULE: &str =
     "---------------------------------------------------------------------------------------\n";
@@ -59,7 +58,7 @@ pub fn header(run: &Run<'_>, connected: &Connected) -> String {
         (fetches, "Outstand reads  ", settings.outstanding_reads.to_string()),
         (true, "rdma_cm QPs\t ", switch(settings.rdma_cm).into()),
         (true, "Data ex. method ", if settings.rdma_cm { "rdma_cm" } else { "Ethernet" }.into()),
-        (true, "Guest           ", guest_description(run)),
+        (true, "Guest           ", run.guest.summary.clone()),
         (settings.verify, "Verify          ", "ON".into()),
     ];
     let mut text = format!("{RULE}                    {}\n", title(settings));
@@ -158,13 +157,6 @@ fn latency(run: &Run<'_>, row: &LatencyRow) -> String {
         format!(
             " {bytes:<7}       {iterations}            {average}        {rate:<7.2}     {spread}{tail}"
         )
-    }
-}
-
-pub fn both_directions(row: &BandwidthRow) -> Rates {
-    Rates {
-        peak: row.local.peak + row.remote.peak,
-        average: row.local.average + row.remote.average,
     }
 }
 

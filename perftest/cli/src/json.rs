@@ -1,33 +1,14 @@
 //! The two JSON layouts: ours for `--json`, and perftest's for `--out_json`.
 
-use clap::ValueEnum;
 use perftest::report::{Rates, bandwidth};
 use perftest::{Kind, Role, Transport, Verb};
 use serde_json::{Value, json};
 
-use super::report::{Figures, Row, Run};
-use super::table::{both_directions, link_type, switch, time_scale, title};
-use crate::boot;
+use crate::results::{Figures, Row, Run, both_directions};
+use crate::table::{link_type, switch, time_scale, title};
 
 /// Rises only if a field changes its meaning or goes.
 pub const FORMAT: u64 = 1;
-
-fn name_of(choice: impl ValueEnum) -> String {
-    choice.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
-}
-
-fn accelerator(run: &Run<'_>) -> Option<String> {
-    boot::accelerator(&run.flags.options)
-        .ok()
-        .flatten()
-        .map(|accelerator| format!("{accelerator:?}").to_lowercase())
-}
-
-pub fn guest_description(run: &Run<'_>) -> String {
-    let machine =
-        accelerator(run).map_or("process".into(), |accelerator| format!("QEMU ({accelerator})"));
-    format!("{machine}, {} data path", name_of(run.flags.options.data_path))
-}
 
 /// A number that is not finite becomes `null`.
 pub fn document(run: &Run<'_>, interrupted: bool, error: Option<String>) -> Value {
@@ -42,9 +23,9 @@ pub fn document(run: &Run<'_>, interrupted: bool, error: Option<String>) -> Valu
         "command": std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect::<Vec<_>>(),
         "test": format!("{}_{}", settings.verb, settings.kind),
         "device": run.device,
-        "guest": name_of(flags.options.guest),
-        "accel": accelerator(run),
-        "data_path": name_of(flags.options.data_path),
+        "guest": run.guest.kind,
+        "accel": run.guest.accelerator,
+        "data_path": run.guest.data_path,
         "settings": {
             "role": if two_guests { Role::Both } else { settings.role }.to_string(),
             "guests": if two_guests { 2 } else { 1 },

@@ -8,13 +8,25 @@ use univerbs_device::{
     Description, DeviceAttr, DeviceFeatures, LinkLayer, Mtu, PortAttr, PortState,
 };
 
-use super::flags::{self, AtomicType, Figure, Flags, Limiter, RateUnit};
-use crate::refuse;
+use crate::error::refuse;
+use crate::flags::{self, AtomicType, Figure, Flags, Limiter, RateUnit};
 
 const MELLANOX: u32 = 0x02c9;
 const DEFAULT_PORT: u16 = 18515;
 
-pub fn settle(kind: Kind, flags: &Flags, description: &Description) -> Result<Settings> {
+/// The device that a benchmark is to run on.
+pub struct Target<'a> {
+    /// Its limits and ports, as a guest sees them.
+    pub description: &'a Description,
+    /// Whether it is soft0.
+    pub is_soft: bool,
+    /// Whether a service holds it, so that the guests of other commands can reach it.
+    pub is_shared: bool,
+}
+
+/// The settings that `flags` ask for, with both ends in one guest.
+pub fn settle(kind: Kind, flags: &Flags, target: &Target<'_>) -> Result<Settings> {
+    let description = target.description;
     let verb = match flags.verb {
         flags::Verb::Send => Verb::Send,
         flags::Verb::Write => Verb::Write,
@@ -54,7 +66,7 @@ pub fn settle(kind: Kind, flags: &Flags, description: &Description) -> Result<Se
         cq_moderation: 0,
         inline_size: flags
             .inline_size
-            .unwrap_or_else(|| default_inline(kind, verb, transport, device)),
+            .unwrap_or_else(|| default_inline(kind, verb, transport, target)),
         mtu,
         burst_size: 0,
         latency_gap_us: flags.latency_gap.unwrap_or(0),
@@ -97,13 +109,11 @@ pub fn settle(kind: Kind, flags: &Flags, description: &Description) -> Result<Se
         server_port: flags.port.unwrap_or(DEFAULT_PORT),
         awaits_server: flags.host.is_none(),
         has_mtu: flags.mtu.is_some(),
-        is_cut_off: has_remote_peer
-            && device.name() == univerbs_soft_hca::NAME
-            && flags.options.proxy.is_none(),
+        is_cut_off: has_remote_peer && target.is_soft && !target.is_shared,
         reserved: [0; 3],
     };
     settle_queues(&mut settings, flags, device)?;
-    settle_rate(&mut settings, flags, device)?;
+    settle_rate(&mut settings, flags, target)?;
     Ok(settings)
 }
 
@@ -251,10 +261,10 @@ fn settle_size(
 }
 
 /// perftest, too, sends inline by default only on devices that it knows to gain by it.
-fn default_inline(kind: Kind, verb: Verb, transport: Transport, device: &DeviceAttr) -> u32 {
+fn default_inline(kind: Kind, verb: Verb, transport: Transport, target: &Target<'_>) -> u32 {
     match (verb, transport) {
         _ if kind != Kind::Latency
-            || device.vendor_id != MELLANOX && device.name() != univerbs_soft_hca::NAME =>
+            || target.description.device.vendor_id != MELLANOX && !target.is_soft =>
         {
             0
         }
@@ -353,7 +363,8 @@ fn settle_queues(settings: &mut Settings, flags: &Flags, device: &DeviceAttr) ->
     }
 }
 
-fn settle_rate(settings: &mut Settings, flags: &Flags, device: &DeviceAttr) -> Result<()> {
+fn settle_rate(settings: &mut Settings, flags: &Flags, target: &Target<'_>) -> Result<()> {
+    let device = &target.description.device;
     let Some(limit) = flags.rate_limit else { return Ok(()) };
     let unit = flags.rate_units.unwrap_or(RateUnit::Gigabits);
     if flags.rate_limit_type == Some(Limiter::Sw) {
@@ -369,7 +380,7 @@ fn settle_rate(settings: &mut Settings, flags: &Flags, device: &DeviceAttr) -> R
         }
         return Ok(());
     }
-    if device.name() == univerbs_soft_hca::NAME || device.vendor_id == 0xff_ffff {
+    if target.is_soft || device.vendor_id == 0xff_ffff {
         refuse!("{} has no hardware rate limiter: add --rate_limit_type SW", device.name());
     }
     match RATES.iter().find(|(rate, _)| unit == RateUnit::Gigabits && *rate == limit) {
@@ -388,20 +399,21 @@ mod tests {
     use univerbs_soft_hca::SoftHca;
 
     use super::*;
-    use crate::{Cli, Command};
 
-    /// No device here has a hardware limiter, so this one is soft0 under another name.
+    #[derive(Parser)]
+    struct Command {
+        #[command(flatten)]
+        flags: Flags,
+    }
+
+    /// No device here has a hardware limiter, so soft0 poses as an HCA.
     #[test]
     fn a_hardware_limit_becomes_the_static_rate() {
-        let mut description = Description::of(&mut SoftHca::default()).unwrap();
-        description.device.name[0] = b'l';
+        let description = &Description::of(&mut SoftHca::default()).unwrap();
+        let target = Target { description, is_soft: false, is_shared: false };
         let rate = |limit| {
-            let Command::Bw(flags) =
-                Cli::parse_from(["univerbs", "bw", "write", "--rate_limit", limit]).command
-            else {
-                unreachable!()
-            };
-            settle(Kind::Bandwidth, &flags, &description).map(|settings| settings.static_rate).ok()
+            let flags = Command::parse_from(["bw", "write", "--rate_limit", limit]).flags;
+            settle(Kind::Bandwidth, &flags, &target).map(|settings| settings.static_rate).ok()
         };
         assert_eq!([rate("2.5"), rate("100"), rate("3")], [Some(2), Some(16), None]);
     }

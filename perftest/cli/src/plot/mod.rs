@@ -9,10 +9,12 @@ use anyhow::{Context, Result};
 use clap::Args;
 
 use self::series::Series;
-use crate::{Usage, refuse};
+use crate::error::{Usage, refuse};
 
+/// The flags of `univerbs plot`.
 #[derive(Args)]
 #[command(
+ about = None,
     after_help = "Example:\n  univerbs lat write -a --json > guest.json\n  univerbs plot guest.json native.txt -o latency.svg"
 )]
 pub struct Flags {
@@ -29,6 +31,7 @@ pub struct Flags {
     title: Option<String>,
 }
 
+/// Draws the chart that `flags` ask for.
 pub fn main(flags: &Flags) -> Result<()> {
     let read = |path: &PathBuf| {
         Series::read(path)
