@@ -1,4 +1,5 @@
-//! From settings to connected ends. With a remote peer, each exchange falls where stock perftest has it.
+//! From settings to connected endpoints. With a remote peer, the exchanges come in the number and
+//! order that stock perftest expects, even where they repeat what is known.
 
 use alloc::vec::Vec;
 use core::time::Duration;
@@ -7,17 +8,18 @@ use kernel_verbs::cm::Terms;
 use kernel_verbs::time::ticks_per_second;
 use kernel_verbs::{Context, DeviceFeatures, LinkLayer, Port};
 
-use crate::end::{End, Unconnected};
+use crate::control::ControlChannel;
+use crate::endpoint::{Endpoint, EndpointBuilder};
 use crate::failure::{Result, fail, unless_stopped};
-use crate::line::Line;
-use crate::manager::Manager;
 use crate::pattern::Pattern;
 use crate::peer::Peer;
+use crate::rdma_cm::RdmaCm;
 use crate::report::{Connected, Record};
-use crate::{CUT_OFF, Failure, Key, Kind, MAX_SIZE, Role, Settings, Transport, Verb};
+use crate::{Failure, ISOLATED_DEVICE, Key, Kind, MAX_SIZE, Role, Settings, Transport, Verb};
 
-/// How long `--verify` looks again at a WRITE that may land out of order, or after its completion.
-const LANDING_TIME: Duration = Duration::from_secs(2);
+/// How long `--verify` waits for the rest of a WRITE, on a device that may place its bytes out of
+/// order or after its completion.
+const PLACEMENT_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Output<'a> = &'a mut dyn FnMut(&[u8]);
 
@@ -35,7 +37,7 @@ pub(crate) struct Bench<'a> {
 pub(crate) fn run(
     settings: &str,
     out: &mut dyn FnMut(&[u8]),
-    measure: impl FnOnce(&Bench<'_>, &[End]) -> Result<()>,
+    measure: impl FnOnce(&Bench<'_>, &[Endpoint]) -> Result<()>,
 ) -> Result<()> {
     let settings = Settings::decode(settings)
         .ok_or_else(|| Failure::new("boot this image with `univerbs lat` or `univerbs bw`"))?;
@@ -69,97 +71,101 @@ impl Bench<'_> {
         self.out.borrow_mut()(&bytes);
     }
 
-    fn connect(&mut self, port: &Port) -> Result<Vec<End>> {
+    fn connect(&mut self, port: &Port) -> Result<Vec<Endpoint>> {
         let uses_gid = self.settings.has_gid_index || port.attr.link_layer == LinkLayer::ETHERNET;
-        let manager = self
+        let rdma_cm = self
             .settings
             .rdma_cm
-            .then(|| Manager::new(&self.context, port, &self.settings))
+            .then(|| RdmaCm::new(&self.context, port, &self.settings))
             .transpose()?;
         if self.settings.role != Role::Both {
             self.report(
-                manager
+                rdma_cm
                     .as_ref()
-                    .filter(|manager| !manager.is_client())
+                    .filter(|rdma_cm| !rdma_cm.is_client())
                     .map(|_| Record::Listening(())),
             );
-            let line = manager.as_ref().map_or_else(Line::over_tcp, Line::over_queues)?;
-            self.peer = Some(Peer::meet(line, &mut self.settings, uses_gid)?);
+            let channel = rdma_cm
+                .as_ref()
+                .map_or_else(ControlChannel::over_tcp, ControlChannel::over_rdma_cm)?;
+            self.peer = Some(Peer::handshake(channel, &mut self.settings, uses_gid)?);
             self.check_peer()?;
         }
         let settings = &self.settings;
-        let new_end =
-            |client| Unconnected::new(&self.context, port, settings, client, self.pattern.as_ref());
+        let new_end = |client| {
+            EndpointBuilder::new(&self.context, port, settings, client, self.pattern.as_ref())
+        };
         let mut ends = settings.clients().into_iter().map(new_end).collect::<Result<Vec<_>>>()?;
-        match &manager {
-            Some(manager) => self.connect_by_address(manager, &mut ends)?,
+        match &rdma_cm {
+            Some(rdma_cm) => self.connect_by_address(rdma_cm, &mut ends)?,
             None => {
                 for end in &mut ends {
-                    (0..settings.qps).try_for_each(|_| end.add_lane(settings))?;
+                    (0..settings.qps).try_for_each(|_| end.add_qp(settings))?;
                 }
             }
         }
 
-        let ours: Vec<_> = ends.iter().map(Unconnected::keys).collect();
+        let ours: Vec<_> = ends.iter().map(EndpointBuilder::keys).collect();
 
-        let swap_all = |peer: &Peer| {
-            ours[0].iter().map(|key| peer.swap_key(key)).collect::<Result<Vec<Key>>>()
+        let exchange_all = |peer: &Peer| {
+            ours[0].iter().map(|key| peer.exchange_key(key)).collect::<Result<Vec<Key>>>()
         };
         let theirs = match &self.peer {
             None => ours.iter().rev().cloned().collect(),
             Some(peer) => {
                 if settings.kind == Kind::Latency && settings.verb != Verb::Send {
-                    peer.swap_key(&ours[0][0])?;
+                    peer.exchange_key(&ours[0][0])?;
                 }
-                alloc::vec![swap_all(peer)?]
+                alloc::vec![exchange_all(peer)?]
             }
         };
-        if settings.is_cut_off {
-            fail!("{CUT_OFF}");
+        if settings.is_isolated {
+            fail!("{ISOLATED_DEVICE}");
         }
         let ends = ends.into_iter().zip(&theirs).map(|(end, theirs)| end.connect(settings, theirs));
         let ends = ends.collect::<Result<Vec<_>>>()?;
         if let Some(peer) = &self.peer {
             if settings.verb == Verb::Send {
-                peer.swap_key(&ours[0][0]).and_then(|_| swap_all(peer))?;
+                peer.exchange_key(&ours[0][0]).and_then(|_| exchange_all(peer))?;
             } else {
-                swap_all(peer).and_then(|_| peer.swap_key(&ours[0][0]))?;
+                exchange_all(peer).and_then(|_| peer.exchange_key(&ours[0][0]))?;
             }
         }
 
         let connected = Connected {
             ticks_per_second: ticks_per_second(),
             gid: port.gid,
-            mtu: ends[0].path.0.bytes(),
-            sl: ends[0].path.1,
+            mtu: ends[0].mtu.bytes(),
+            sl: ends[0].sl,
             reserved: [0; 7],
             link_layer: port.attr.link_layer,
             gid_index: port.gid_index,
             uses_gid: uses_gid.into(),
             stock_peer: self.has_stock_peer().into(),
         };
-        let addresses =
-            ends[0].lanes.iter().map(|lane| Record::Addresses([lane.ours, lane.theirs]));
+        let addresses = ends[0].qps.iter().map(|qp| Record::Addresses([qp.ours, qp.theirs]));
         self.report(addresses.chain([Record::Connected(connected)]));
-        self.peer.iter_mut().for_each(|peer| peer.patient = true);
+        self.peer.iter_mut().for_each(|peer| peer.is_running = true);
         Ok(ends)
     }
 
-    fn connect_by_address(&self, manager: &Manager, ends: &mut [Unconnected]) -> Result<()> {
+    fn connect_by_address(&self, rdma_cm: &RdmaCm, ends: &mut [EndpointBuilder]) -> Result<()> {
         let (settings, mut terms) = (&self.settings, Terms::default());
         (terms.responder_resources, terms.initiator_depth) =
             (settings.outstanding_reads, settings.outstanding_reads);
         (terms.retry_count, terms.timeout) = (settings.retry_count, Some(settings.qp_timeout));
         let barrier =
-            || self.peer.iter().try_for_each(|peer| peer.swap_key(&Key::default()).map(drop));
+            || self.peer.iter().try_for_each(|peer| peer.exchange_key(&Key::default()).map(drop));
         barrier()?;
         for _ in 0..settings.qps {
             let connections = match &*ends {
-                [first, second] => manager.join(&terms, [first.new_qp(), second.new_qp()])?.into(),
-                _ => alloc::vec![manager.further_connection(&terms, || ends[0].new_qp())?],
+                [first, second] => {
+                    rdma_cm.connect_pair(&terms, [first.new_qp(), second.new_qp()])?.into()
+                }
+                _ => alloc::vec![rdma_cm.further_connection(&terms, || ends[0].new_qp())?],
             };
             for (end, connection) in ends.iter_mut().zip(connections) {
-                end.add_connected_lane(settings, connection)?;
+                end.add_connected_qp(settings, connection)?;
             }
         }
         barrier()
@@ -194,28 +200,28 @@ impl Bench<'_> {
     }
 
     /// Waits until the peer has come as far.
-    pub fn barrier(&self, end: &End) -> Result<()> {
-        self.peer.iter().try_for_each(|peer| peer.swap_key(&end.lanes[0].ours).map(drop))
+    pub fn barrier(&self, end: &Endpoint) -> Result<()> {
+        self.peer.iter().try_for_each(|peer| peer.exchange_key(&end.qps[0].ours).map(drop))
     }
 
     /// A barrier that stock perftest does not have. It returns the smaller of both ends' values.
-    pub fn agree(&self, value: u64) -> Result<u64> {
+    pub fn exchange_min(&self, value: u64) -> Result<u64> {
         match &self.peer {
             Some(peer) if !peer.is_stock => {
-                Ok(value.min(u64::from_be_bytes(peer.swap(value.to_be_bytes())?)))
+                Ok(value.min(u64::from_be_bytes(peer.exchange(value.to_be_bytes())?)))
             }
             _ => Ok(value),
         }
     }
 
-    pub fn close(&self, end: &End) -> Result<()> {
+    pub fn close(&self, end: &Endpoint) -> Result<()> {
         self.barrier(end)?;
-        self.peer.iter().for_each(Peer::part);
+        self.peer.iter().for_each(Peer::close);
         Ok(())
     }
 
-    pub fn landing_time(&self) -> Duration {
+    pub fn placement_timeout(&self) -> Duration {
         let ordered = self.context.device().features.contains(DeviceFeatures::LAST_BYTE_LAST);
-        if ordered { Duration::ZERO } else { LANDING_TIME }
+        if ordered { Duration::ZERO } else { PLACEMENT_TIMEOUT }
     }
 }

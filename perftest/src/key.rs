@@ -63,7 +63,7 @@ impl Key {
     }
 }
 
-/// The same record as the connection manager's line carries it: perftest's `pingpong_dest`.
+/// The binary form of a key, which `-R` uses: perftest's `pingpong_dest`.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct BinaryKey {

@@ -16,25 +16,27 @@ extern crate alloc;
 
 mod bandwidth;
 mod bench;
-mod end;
+mod control;
+mod endpoint;
 mod failure;
 mod key;
 mod latency;
-mod line;
-mod manager;
 mod pattern;
 mod peer;
 mod placement;
 mod post;
+mod rdma_cm;
 pub mod report;
 mod run;
 mod settings;
 mod statistics;
+mod timeouts;
 
 pub use failure::Failure;
 pub use key::Key;
 pub use settings::{
-    AtomicKind, CUT_OFF, Kind, MAX_INLINE, MAX_SIZE, Role, SERVER_NAME, Settings, Transport, Verb,
+    AtomicKind, ISOLATED_DEVICE, Kind, MAX_INLINE, MAX_SIZE, Role, SERVER_NAME, Settings,
+    Transport, Verb,
 };
 pub use statistics::EXACT_SAMPLES;
 

@@ -1,5 +1,5 @@
 //! The payloads of `--verify`. Each message is a stretch of one fixed random sequence, and starts
-//! at another place in it than the messages around it.
+//! at another offset in it than the messages around it.
 
 use alloc::vec::Vec;
 use core::time::Duration;
@@ -9,7 +9,7 @@ use kernel_verbs::time::Instant;
 
 use crate::failure::{Result, fail};
 
-/// How many places a message can start at.
+/// How many offsets a message can start at.
 pub(crate) const SHIFTS: usize = 1021;
 const CHUNK_BYTES: usize = 4096;
 
@@ -17,10 +17,10 @@ pub(crate) struct Pattern {
     bytes: Vec<u8>,
 }
 
-/// Where message `number` of QP `lane` starts.
+/// Where message `number` of the QP `qp_index` starts.
 #[inline(always)]
-pub(crate) fn shift(lane: usize, number: u64) -> usize {
-    ((number * 8 + lane as u64 * 97) % SHIFTS as u64) as usize
+pub(crate) fn shift(qp_index: usize, number: u64) -> usize {
+    ((number * 8 + qp_index as u64 * 97) % SHIFTS as u64) as usize
 }
 
 /// Where a message should be.
@@ -29,7 +29,7 @@ pub(crate) struct Expected<'a> {
     pub region: &'a Region,
     pub offset: usize,
     pub length: usize,
-    pub lane: usize,
+    pub qp_index: usize,
     pub number: u64,
 }
 
@@ -52,15 +52,18 @@ impl Pattern {
         &self.bytes
     }
 
-    pub fn message(&self, lane: usize, number: u64, length: usize) -> &[u8] {
-        &self.bytes[shift(lane, number)..][..length]
+    pub fn message(&self, qp_index: usize, number: u64, length: usize) -> &[u8] {
+        &self.bytes[shift(qp_index, number)..][..length]
     }
 
-    /// A payload that no completion vouches for may still be landing, and gets `grace` to do so.
+    /// Compares a message with the pattern. A WRITE gives its target no completion, so its bytes
+    /// may still be arriving: a mismatch counts only once `grace` has passed.
     pub fn check(&self, expected: Expected<'_>, grace: Duration) -> Result<()> {
-        let Expected { region, offset, length, lane, number } = expected;
+        let Expected { region, offset, length, qp_index, number } = expected;
         let (mut found, mut deadline) = ([0; CHUNK_BYTES], None);
-        for (index, wanted) in self.message(lane, number, length).chunks(CHUNK_BYTES).enumerate() {
+        for (index, wanted) in
+            self.message(qp_index, number, length).chunks(CHUNK_BYTES).enumerate()
+        {
             let (start, found) = (index * CHUNK_BYTES, &mut found[..wanted.len()]);
             loop {
                 region.read(offset + start, found);
@@ -75,7 +78,7 @@ impl Pattern {
                         .count();
                     let (byte, found, wanted) = (start + at, found[at], wanted[at]);
                     fail!(
-                        "--verify: byte {byte} of message {number} on QP {lane} is {found:#04x}, not {wanted:#04x}"
+                        "--verify: byte {byte} of message {number} on QP {qp_index} is {found:#04x}, not {wanted:#04x}"
                     );
                 }
                 kernel_verbs::time::sleep_until(Duration::from_micros(100));
@@ -86,9 +89,9 @@ impl Pattern {
 }
 
 /// Each atomic adds one to its QP's word, so it finds its own number there.
-pub(crate) fn check_atomic(found: u64, lane: usize, number: u64) -> Result<()> {
+pub(crate) fn check_atomic(found: u64, qp_index: usize, number: u64) -> Result<()> {
     if found != number {
-        fail!("--verify: atomic {number} on QP {lane} found {found:#x}, not {number:#x}");
+        fail!("--verify: atomic {number} on QP {qp_index} found {found:#x}, not {number:#x}");
     }
     Ok(())
 }

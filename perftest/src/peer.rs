@@ -1,5 +1,5 @@
-//! The conversation with a remote end, which may be stock perftest. Every step is a swap of two
-//! records of one length, and so a barrier too.
+//! perftest's protocol with a remote end, which may be stock perftest. In every step each end
+//! writes a record and reads one of the same length, so every step is also a barrier.
 
 use alloc::format;
 use alloc::string::{String, ToString};
@@ -9,23 +9,25 @@ use kernel_verbs::time::Instant;
 use kernel_verbs::{Error, Mtu, stop_requested};
 use zerocopy::IntoBytes;
 
+use crate::control::{ControlChannel, LONGEST_RECORD};
 use crate::failure::{Result, fail};
 use crate::key::BinaryKey;
-use crate::line::{LONGEST_RECORD, Line, SETUP_TIMEOUT};
 use crate::report::{Rates, bandwidth};
 use crate::settings::{CACHE_LINE, CYCLE_BYTES};
+use crate::timeouts::SETUP_TIMEOUT;
 use crate::{Key, Settings};
 
-/// Stock perftest reads the number before the zero byte, which spares us its newer negotiation.
+/// The version record. Stock perftest reads only the number, and skips its newer negotiation for
+/// one so old. The rest tells another univerbs that the peer is not stock.
 const VERSION: &[u8; 16] = b"6.06\0univerbs 1\0";
 const OLDEST_STOCK_VERSION: f64 = 5.7;
 
 pub(crate) struct Peer {
-    line: Line,
+    channel: ControlChannel,
     pub is_stock: bool,
     with_gid: bool,
     /// The traffic has begun, so the peer may take any time to reach its next step.
-    pub patient: bool,
+    pub is_running: bool,
 }
 
 /// A bandwidth report.
@@ -36,10 +38,14 @@ pub(crate) struct Summary {
 }
 
 impl Peer {
-    /// Greets the peer, and settles the MTU with it.
-    pub fn meet(line: Line, settings: &mut Settings, with_gid: bool) -> Result<Self> {
-        let mut peer = Self { line, is_stock: true, with_gid, patient: false };
-        let version = peer.swap(*VERSION)?;
+    /// Exchanges versions with the peer, and lowers the MTU in `settings` to the peer's.
+    pub fn handshake(
+        channel: ControlChannel,
+        settings: &mut Settings,
+        with_gid: bool,
+    ) -> Result<Self> {
+        let mut peer = Self { channel, is_stock: true, with_gid, is_running: false };
+        let version = peer.exchange(*VERSION)?;
         peer.is_stock = version != *VERSION;
         let number = version
             .split(|&byte| byte == 0)
@@ -51,30 +57,30 @@ impl Peer {
                 version.escape_ascii()
             );
         }
-        let cycle = u32::from_be_bytes(peer.swap((CYCLE_BYTES as u32).to_be_bytes())?);
+        let cycle = u32::from_be_bytes(peer.exchange((CYCLE_BYTES as u32).to_be_bytes())?);
         if cycle as usize > settings.area_bytes() {
             fail!(
                 "the peer steps through {cycle} bytes, more than we expose: use -s {cycle} or more"
             );
         }
-        peer.swap((CACHE_LINE as u32).to_be_bytes())?;
+        peer.exchange((CACHE_LINE as u32).to_be_bytes())?;
         let ours = Mtu::from_bytes(settings.mtu).unwrap_or(Mtu::B256);
-        let [digit, _] = peer.swap([b'0' + ours.0, 0])?;
+        let [digit, _] = peer.exchange([b'0' + ours.0, 0])?;
         match Mtu(digit.wrapping_sub(b'0')).bytes() {
             0 => fail!("the peer announced the MTU code \"{}\"", digit.escape_ascii()),
             theirs => settings.mtu = settings.mtu.min(theirs),
         }
         if !peer.is_stock {
-            peer.compare_terms(settings)?;
+            peer.compare_settings(settings)?;
         }
         Ok(peer)
     }
 
-    fn compare_terms(&self, settings: &Settings) -> Result<()> {
+    fn compare_settings(&self, settings: &Settings) -> Result<()> {
         let Settings { kind, verb, transport, atomic, qps, iterations, duration, margin, .. } =
             *settings;
         let switch = |on: bool| String::from(if on { "on" } else { "off" });
-        let terms = [
+        let values = [
             ("the test", kind.to_string()),
             ("the verb", verb.to_string()),
             ("the transport (-c)", transport.to_string()),
@@ -97,10 +103,10 @@ impl Peer {
             ("--verify", switch(settings.verify)),
         ];
         let mut record = [0; LONGEST_RECORD];
-        let text: String = terms.iter().map(|(_, value)| format!("{value}\n")).collect();
+        let text: String = values.iter().map(|(_, value)| format!("{value}\n")).collect();
         record[..text.len()].copy_from_slice(text.as_bytes());
-        let theirs = self.swap(record)?;
-        let differences: Vec<_> = (terms.iter().zip(theirs.split(|&byte| byte == b'\n')))
+        let theirs = self.exchange(record)?;
+        let differences: Vec<_> = (values.iter().zip(theirs.split(|&byte| byte == b'\n')))
             .filter(|((_, ours), theirs)| ours.as_bytes() != *theirs)
             .map(|((name, ours), theirs)| {
                 format!("{name} is {ours} here and {} there", theirs.escape_ascii())
@@ -113,40 +119,41 @@ impl Peer {
     }
 
     pub fn has_left(&self) -> bool {
-        self.line.peer_has_left()
+        self.channel.peer_has_left()
     }
 
-    pub fn swap<const N: usize>(&self, mut record: [u8; N]) -> Result<[u8; N]> {
-        self.swap_in_place(&mut record).map(|()| record)
+    pub fn exchange<const N: usize>(&self, mut record: [u8; N]) -> Result<[u8; N]> {
+        self.exchange_in_place(&mut record).map(|()| record)
     }
 
-    fn swap_in_place(&self, record: &mut [u8]) -> Result<()> {
+    fn exchange_in_place(&self, record: &mut [u8]) -> Result<()> {
         let ours = record.to_vec();
-        let write = || self.line.write(&ours).or_else(|error| self.explain(Some(error)));
-        if self.line.writes_first() {
-            write().and_then(|()| self.fill(record))
+        let write = || self.channel.write(&ours).or_else(|error| self.explain(Some(error)));
+        if self.channel.writes_first() {
+            write().and_then(|()| self.read_exact(record))
         } else {
-            self.fill(record).and_then(|()| write())
+            self.read_exact(record).and_then(|()| write())
         }
     }
 
-    fn fill(&self, record: &mut [u8]) -> Result<()> {
+    fn read_exact(&self, record: &mut [u8]) -> Result<()> {
         let (began, mut filled) = (Instant::now(), 0);
         while filled < record.len() {
-            match self.line.read(&mut record[filled..]) {
+            match self.channel.read(&mut record[filled..]) {
                 Ok(0) => return self.explain(None),
                 Ok(count) => filled += count,
                 Err(Error::TimedOut)
-                    if !stop_requested() && (self.patient || began.elapsed() < SETUP_TIMEOUT) => {}
+                    if !stop_requested()
+                        && (self.is_running || began.elapsed() < SETUP_TIMEOUT) => {}
                 Err(error) => return self.explain(Some(error)),
             }
         }
         Ok(())
     }
 
-    /// Fails with what an error on the line means, or its end.
+    /// Fails with advice, after an error on the channel or, without one, after the peer has closed it.
     fn explain(&self, error: Option<Error>) -> Result<()> {
-        let phase = if self.patient { "before the run had ended" } else { "during set-up" };
+        let phase = if self.is_running { "before the run had ended" } else { "during set-up" };
         match error {
             None => fail!(
                 "the peer closed the connection {phase}: see its output, and give both ends the same flags"
@@ -161,13 +168,13 @@ impl Peer {
         }
     }
 
-    pub fn swap_key(&self, ours: &Key) -> Result<Key> {
-        if matches!(self.line, Line::Queues(_)) {
+    pub fn exchange_key(&self, ours: &Key) -> Result<Key> {
+        if matches!(self.channel, ControlChannel::RdmaCm(_)) {
             let mut record = BinaryKey::from(*ours);
-            return self.swap_in_place(record.as_mut_bytes()).map(|()| record.into());
+            return self.exchange_in_place(record.as_mut_bytes()).map(|()| record.into());
         }
         let mut record = ours.encode(self.with_gid);
-        self.swap_in_place(&mut record)?;
+        self.exchange_in_place(&mut record)?;
         match Key::decode(&record) {
             Some(key) => Ok(key),
             None => fail!(
@@ -177,22 +184,23 @@ impl Peer {
         }
     }
 
-    /// Bandwidths travel in the unit of the display. What a passive stock end sends is garbage.
-    pub fn swap_summary(&self, ours: &Summary, gbits: bool) -> Result<Summary> {
-        let word = |value: u64| self.swap(value.to_be_bytes()).map(u64::from_be_bytes);
+    /// Exchanges bandwidth results. They travel in the unit that the sender displays. A passive
+    /// stock end sends uninitialised values.
+    pub fn exchange_summary(&self, ours: &Summary, gbits: bool) -> Result<Summary> {
+        let word = |value: u64| self.exchange(value.to_be_bytes()).map(u64::from_be_bytes);
         let real = |value: f64| word(value.to_bits()).map(f64::from_bits);
         let (bytes, iterations) = (word(ours.bytes)?, word(ours.iterations)?);
         let peak = real(bandwidth(ours.rates.peak, ours.bytes, gbits))?;
         let average = real(bandwidth(ours.rates.average, ours.bytes, gbits))?;
         let rate = real(ours.rates.average / 1e6)? * 1e6;
-        // By way of the ratio, the peer's unit does not matter.
+        // The ratio of peak to average is the same in any unit, so the peer's need not be known.
         let peak = if average > 0.0 { rate * peak / average } else { 0.0 };
         Ok(Summary { bytes, iterations, rates: Rates { peak, average: rate } })
     }
 
-    pub fn part(&self) {
+    pub fn close(&self) {
         if self.is_stock {
-            self.line.linger();
+            self.channel.linger();
         }
     }
 }

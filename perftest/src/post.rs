@@ -2,7 +2,7 @@
 
 use kernel_verbs::{Inline, Refused, Remote, Request, WorkCompletion};
 
-use crate::end::{End, InlineBytes, Lane, QKEY, Qp};
+use crate::endpoint::{AnyQp, BenchQp, Endpoint, InlineBytes, QKEY};
 use crate::failure::{Failure, fail};
 use crate::{AtomicKind, Settings, Verb};
 
@@ -11,19 +11,19 @@ pub(crate) const RECEIVE: u64 = 1 << 63;
 
 /// What all messages of one size have in common.
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(crate) struct MessageFormat {
     pub verb: Verb,
     pub size: usize,
     pub inline: bool,
     pub header: usize,
-    swaps: bool,
+    is_compare_swap: bool,
 }
 
-impl Shape {
+impl MessageFormat {
     pub fn new(settings: &Settings, size: usize) -> Self {
-        let (inline, swaps) =
+        let (inline, is_compare_swap) =
             (size <= settings.inline_size as usize, settings.atomic == AtomicKind::CompareSwap);
-        Self { verb: settings.verb, size, inline, header: settings.header_bytes(), swaps }
+        Self { verb: settings.verb, size, inline, header: settings.header_bytes(), is_compare_swap }
     }
 
     #[inline(always)]
@@ -36,55 +36,62 @@ impl Shape {
         Ok(())
     }
 
-    /// The same, with what is `Known` as constants.
+    /// A copy in which the fields that `S` fixes are constants, so that tests of them compile away.
     #[inline(always)]
-    pub fn given<K: Known>(&self) -> Self {
-        match K::PLAIN {
-            Some((verb, inline)) => Self { verb, inline, header: 0, swaps: false, size: self.size },
+    pub fn specialised<S: Specialisation>(&self) -> Self {
+        match S::FIXED {
+            Some((verb, inline)) => {
+                Self { verb, inline, header: 0, is_compare_swap: false, size: self.size }
+            }
             None => *self,
         }
     }
 }
 
-/// What a traffic loop is compiled for. Under emulation each test of a setting costs nanoseconds,
-/// so the usual runs get loops of their own, as each has a program of its own in perftest.
-pub(crate) trait Known {
-    /// The verb, and whether it is inline, of a run that [`Settings::is_plain`].
-    const PLAIN: Option<(Verb, bool)>;
-    const IS_PLAIN: bool = Self::PLAIN.is_some();
+/// The settings that a copy of a traffic loop has as constants. Under emulation each test of a
+/// setting costs nanoseconds, so the loops are compiled once for each of the common runs, much as
+/// perftest has a program for each verb. All copies make the same calls to the library.
+pub(crate) trait Specialisation {
+    /// The verb and whether it is sent inline, if the loop is only for runs that are
+    /// [`Settings::is_basic`].
+    const FIXED: Option<(Verb, bool)>;
+    /// Whether the loop may leave out what those runs never do.
+    const IS_BASIC: bool = Self::FIXED.is_some();
 }
 
-pub(crate) enum Nothing {}
+/// The loop for any settings.
+pub(crate) enum General {}
 
-impl Known for Nothing {
-    const PLAIN: Option<(Verb, bool)> = None;
+impl Specialisation for General {
+    const FIXED: Option<(Verb, bool)> = None;
 }
 
-pub(crate) enum Plain<const VERB: u8, const INLINE: bool> {}
+/// The loop for one verb, inline or not, in a basic run.
+pub(crate) enum Specialised<const VERB: u8, const INLINE: bool> {}
 
-impl<const VERB: u8, const INLINE: bool> Known for Plain<VERB, INLINE> {
-    const PLAIN: Option<(Verb, bool)> =
+impl<const VERB: u8, const INLINE: bool> Specialisation for Specialised<VERB, INLINE> {
+    const FIXED: Option<(Verb, bool)> =
         Some(([Verb::Send, Verb::Write, Verb::Read, Verb::Atomic][VERB as usize], INLINE));
 }
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Message {
     pub id: u64,
-    /// Its place in the local area.
+    /// Its offset in the local area.
     pub local: usize,
-    /// Its place in the peer's exposed area.
+    /// Its offset in the peer's exposed area.
     pub remote: usize,
     /// What an atomic expects to find.
     pub number: u64,
     pub signalled: bool,
 }
 
-impl Lane {
+impl BenchQp {
     /// Posts `count` messages as one list. Inline ones are taken from `bytes`.
     #[inline(always)]
-    pub fn post<K: Known>(
+    pub fn post<S: Specialisation>(
         &self,
-        shape: Shape,
+        format: MessageFormat,
         bytes: &InlineBytes,
         count: u32,
         mut next: impl FnMut() -> Message,
@@ -103,7 +110,7 @@ impl Lane {
                 Ok(())
             }};
         }
-        let (size, region, start) = (shape.size, &*self.local.region, self.local.start);
+        let (size, region, start) = (format.size, &*self.local.region, self.local.start);
         let peer = Remote { address: self.theirs.address, rkey: self.theirs.rkey };
         let area =
             |message: Message| region.slice(start + message.local..start + message.local + size);
@@ -111,7 +118,7 @@ impl Lane {
         let target = |message: Message| peer.offset(message.remote as u64);
         macro_rules! send_or_write {
             ($qp:ident) => {
-                match (shape.verb == Verb::Write, shape.inline) {
+                match (format.verb == Verb::Write, format.inline) {
                     (true, true) => {
                         each!($qp, |message| Request::write(inline(message), target(message)))
                     }
@@ -123,11 +130,11 @@ impl Lane {
                 }
             };
         }
-        match (&self.qp, shape.verb) {
-            (Qp::Rc(qp), Verb::Read) => {
+        match (&self.qp, format.verb) {
+            (AnyQp::Rc(qp), Verb::Read) => {
                 each!(qp, |message| Request::read(area(message), target(message)))
             }
-            (Qp::Rc(qp), Verb::Atomic) if shape.swaps => each!(qp, |message| {
+            (AnyQp::Rc(qp), Verb::Atomic) if format.is_compare_swap => each!(qp, |message| {
                 Request::compare_swap(
                     area(message),
                     target(message),
@@ -135,32 +142,32 @@ impl Lane {
                     message.number + 1,
                 )
             }),
-            (Qp::Rc(qp), Verb::Atomic) => {
+            (AnyQp::Rc(qp), Verb::Atomic) => {
                 each!(qp, |message| Request::fetch_add(area(message), target(message), 1))
             }
-            (Qp::Rc(qp), _) => send_or_write!(qp),
-            _ if K::IS_PLAIN => unreachable!("a plain run is on RC"),
-            (Qp::Uc(qp), _) => send_or_write!(qp),
-            (Qp::Ud(qp, ah, qpn), _) if shape.inline => {
+            (AnyQp::Rc(qp), _) => send_or_write!(qp),
+            _ if S::IS_BASIC => unreachable!("a basic run is on RC"),
+            (AnyQp::Uc(qp), _) => send_or_write!(qp),
+            (AnyQp::Ud(qp, ah, qpn), _) if format.inline => {
                 each!(qp, |message| Request::send(inline(message)).to(ah, *qpn, QKEY))
             }
-            (Qp::Ud(qp, ah, qpn), _) => {
+            (AnyQp::Ud(qp, ah, qpn), _) => {
                 each!(qp, |message| Request::send(area(message)).to(ah, *qpn, QKEY))
             }
         }
     }
 }
 
-impl End {
-    /// Posts a receive at each of `offsets` in the exposed area of lane `index`.
+impl Endpoint {
+    /// Posts a receive at each of `offsets` in the exposed area of the QP `index`.
     #[inline(always)]
-    pub fn post_receives<K: Known>(
+    pub fn post_receives<S: Specialisation>(
         &self,
         index: usize,
-        shape: Shape,
+        format: MessageFormat,
         offsets: impl Iterator<Item = usize>,
     ) -> Result<(), Refused> {
-        let Lane { qp, exposed, .. } = &self.lanes[index];
+        let BenchQp { qp, exposed, .. } = &self.qps[index];
         macro_rules! each {
             ($queue:expr) => {{
                 #[allow(unused_mut, reason = "only a batch changes")]
@@ -170,24 +177,24 @@ impl End {
                         (RECEIVE | (index as u64) << 32 | offset as u64, exposed.start + offset);
                     queue.post_receive(
                         id,
-                        exposed.region.slice(start..start + shape.header + shape.size),
+                        exposed.region.slice(start..start + format.header + format.size),
                     )?;
                 }
                 Ok(())
             }};
         }
-        match (self.srq.as_ref().filter(|_| !K::IS_PLAIN), qp) {
-            (None, Qp::Rc(qp)) => each!(qp.batch()),
-            _ if K::IS_PLAIN => unreachable!("a plain run is on RC"),
+        match (self.srq.as_ref().filter(|_| !S::IS_BASIC), qp) {
+            (None, AnyQp::Rc(qp)) => each!(qp.batch()),
+            _ if S::IS_BASIC => unreachable!("a basic run is on RC"),
             (Some(srq), _) => each!(srq),
-            (None, Qp::Uc(qp)) => each!(qp.batch()),
-            (None, Qp::Ud(qp, ..)) => each!(qp.batch()),
+            (None, AnyQp::Uc(qp)) => each!(qp.batch()),
+            (None, AnyQp::Ud(qp, ..)) => each!(qp.batch()),
         }
     }
 }
 
-/// The lane and offset that the identifier of a receive names.
+/// The index of a receive's QP and its offset in the exposed area, from its identifier.
 #[inline(always)]
-pub(crate) fn place_of_receive(id: u64) -> (usize, usize) {
+pub(crate) fn decode_receive_id(id: u64) -> (usize, usize) {
     (((id & !RECEIVE) >> 32) as usize, id as u32 as usize)
 }

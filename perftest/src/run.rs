@@ -8,37 +8,38 @@ use kernel_verbs::{CompletionQueue, Counters, Error, Notify, Wake, counters, sto
 
 use crate::bench::Bench;
 use crate::failure::{Result, fail};
-use crate::post::{Known, Nothing, Plain, Shape};
+use crate::post::{General, MessageFormat, Specialisation, Specialised};
 use crate::report::{Record, Window};
 use crate::{Kind, Settings, Transport, Verb};
 
 /// A wait is cut into slices, to look at the clock and the peer in between.
 const SLICE: Duration = Duration::from_millis(50);
 /// What a peer has sent may arrive a little after its connection has closed.
-const AFTER_THE_PEER: Duration = Duration::from_secs(1);
+const PEER_EXIT_GRACE: Duration = Duration::from_secs(1);
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 /// Nothing sends a lost message of UC or UD again.
 const LONGEST_UNRELIABLE_SILENCE: Duration = Duration::from_secs(10);
 /// A sleep may overshoot by this much, so the rest of a pause is spun.
 const WAKE_UP_TIME: Duration = Duration::from_micros(300);
 
-/// A burst is over after this many rounds, so that the clock and Ctrl-C are looked at.
+/// In a round each end takes one step. A burst of rounds ends after this many, so that the clock
+/// and Ctrl-C are checked.
 const ROUNDS_PER_BURST: u32 = 1024;
-/// It is over sooner if this many in a row were idle. The wait then decides whether to sleep.
+/// A burst ends sooner if this many in a row were idle. The wait then decides whether to sleep.
 const IDLE_ROUNDS: u32 = 24;
 
-/// One end at work.
-pub(crate) trait Traffic {
-    /// Does what can be done without waiting, and returns whether that was anything.
-    fn step<K: Known>(&mut self) -> Result<bool>;
-    fn shape(&self) -> Shape;
+/// The traffic of one end.
+pub(crate) trait TrafficLoop {
+    /// Posts and polls without waiting. Returns whether it made any progress.
+    fn step<S: Specialisation>(&mut self) -> Result<bool>;
+    fn format(&self) -> MessageFormat;
     fn is_done(&self) -> bool;
     fn cq(&self) -> &CompletionQueue;
     /// When it wants to post next, if it is holding back.
     fn paused_until(&self) -> Option<Instant>;
-    /// Forgets what it has measured.
+    /// Starts measuring.
     fn open_window(&mut self);
-    /// Keeps what it has measured from changing.
+    /// Stops measuring. The traffic may go on.
     fn close_window(&mut self);
 }
 
@@ -50,7 +51,7 @@ enum Phase {
     Over,
 }
 
-/// The course of one size.
+/// Runs the traffic of one message size, and times its measured window.
 pub(crate) struct Run<'a, 'b> {
     bench: &'a Bench<'b>,
     phase: Phase,
@@ -75,7 +76,7 @@ impl<'a, 'b> Run<'a, 'b> {
     }
 
     /// Starts the clock. A timed run first waits for its margin to pass.
-    pub fn begin<T: Traffic>(&mut self, ends: &mut [T]) {
+    pub fn begin<T: TrafficLoop>(&mut self, ends: &mut [T]) {
         let settings = &self.bench.settings;
         self.phase = Phase::Before;
         self.until = (settings.duration > 0)
@@ -85,8 +86,8 @@ impl<'a, 'b> Run<'a, 'b> {
         }
     }
 
-    /// Closes the window if it is open, and gives it if it ever was.
-    pub fn finish<T: Traffic>(&mut self, ends: &mut [T]) -> Option<Window> {
+    /// Closes the window if it is open. Returns it, unless the run ended before it opened.
+    pub fn finish<T: TrafficLoop>(&mut self, ends: &mut [T]) -> Option<Window> {
         if self.phase == Phase::Measuring {
             self.advance(ends);
         }
@@ -97,14 +98,14 @@ impl<'a, 'b> Run<'a, 'b> {
         self.phase == Phase::Over || stop_requested()
     }
 
-    fn advance<T: Traffic>(&mut self, ends: &mut [T]) {
+    fn advance<T: TrafficLoop>(&mut self, ends: &mut [T]) {
         let settings = &self.bench.settings;
-        let tell = |record| self.bench.report(self.until.map(|_| record));
+        let report = |record| self.bench.report(self.until.map(|_| record));
         let seconds;
         (self.phase, seconds) = match self.phase {
             Phase::Before => {
                 if self.until.is_some() {
-                    tell(Record::WindowOpens(()));
+                    report(Record::WindowOpens(()));
                 }
                 ends.iter_mut().for_each(T::open_window);
                 self.opened = (Instant::now(), counters());
@@ -121,7 +122,7 @@ impl<'a, 'b> Run<'a, 'b> {
                     doorbells: (after.doorbells - before.doorbells) as f64,
                 });
                 if self.until.is_some() {
-                    tell(Record::WindowCloses(()));
+                    report(Record::WindowCloses(()));
                 }
                 (if settings.margin == 0 { Phase::Over } else { Phase::After }, settings.margin)
             }
@@ -135,12 +136,12 @@ impl<'a, 'b> Run<'a, 'b> {
 
     /// Runs `ends` until they are done or the user stops them, or with `timed` until time is up.
     #[inline(never)]
-    pub fn drive<T: Traffic>(&mut self, ends: &mut [T], timed: bool) -> Result<()> {
+    pub fn drive<T: TrafficLoop>(&mut self, ends: &mut [T], timed: bool) -> Result<()> {
         let settings = &self.bench.settings;
         let watches_memory = settings.kind == Kind::Latency && settings.verb == Verb::Write;
         let wake = if watches_memory { Wake::COMPLETION | Wake::MEMORY } else { Wake::COMPLETION };
         let (polls, burst) =
-            (!settings.events && self.pause.is_zero(), burst_for::<T>(settings, ends[0].shape()));
+            (!settings.events && self.pause.is_zero(), burst_for::<T>(settings, ends[0].format()));
         let mut silence = Duration::ZERO;
         while !ends.iter().all(T::is_done) && !stop_requested() {
             if let Some(until) = self.until {
@@ -155,7 +156,7 @@ impl<'a, 'b> Run<'a, 'b> {
             let waited = if polls {
                 self.bench.context.wait_until(wake, SLICE, || burst(ends))
             } else {
-                self.step_gently(ends, wake)
+                self.step_or_sleep(ends, wake)
             };
             match waited {
                 Ok(stepped) => silence = stepped.map(|()| Duration::ZERO)?,
@@ -171,12 +172,12 @@ impl<'a, 'b> Run<'a, 'b> {
 
     /// One step of a run that sleeps on events, or pauses between its posts.
     #[inline(never)]
-    fn step_gently<T: Traffic>(
+    fn step_or_sleep<T: TrafficLoop>(
         &self,
         ends: &mut [T],
         wake: Wake,
     ) -> kernel_verbs::Result<Result<()>> {
-        if let Some(stepped) = burst::<T, Nothing>(ends) {
+        if let Some(stepped) = burst::<T, General>(ends) {
             return Ok(stepped);
         }
         let (now, resume) = (Instant::now(), ends.iter().filter_map(T::paused_until).min());
@@ -187,7 +188,7 @@ impl<'a, 'b> Run<'a, 'b> {
             queues.iter().for_each(|cq| cq.arm(Notify::Any));
             CompletionQueue::wait_any_event(&queues, slice).map(|_| Ok(()))
         } else {
-            self.bench.context.wait_until(wake, slice, || burst::<T, Nothing>(ends))
+            self.bench.context.wait_until(wake, slice, || burst::<T, General>(ends))
         };
         match waited {
             Err(Error::TimedOut) if resume.is_some() => Ok(Ok(())),
@@ -195,15 +196,17 @@ impl<'a, 'b> Run<'a, 'b> {
         }
     }
 
-    /// The ends of a timed run stop by their own clocks, so the peer may be a little ahead.
+    /// Fails if the peer has left too early. The ends of a timed run stop by their own clocks, so
+    /// the peer may leave a little before we finish.
     #[inline(always)]
     fn check_peer(&self, silence: Duration) -> Result<()> {
-        if !self.bench.peer.as_ref().is_some_and(|peer| peer.has_left()) || silence < AFTER_THE_PEER
+        if !self.bench.peer.as_ref().is_some_and(|peer| peer.has_left())
+            || silence < PEER_EXIT_GRACE
         {
             return Ok(());
         }
         let closing = self.until.is_some_and(|until| {
-            self.phase == Phase::After || until - Instant::now() < AFTER_THE_PEER
+            self.phase == Phase::After || until - Instant::now() < PEER_EXIT_GRACE
         });
         if !closing || self.bench.settings.endless {
             fail!("the peer closed the connection during the traffic: see its output");
@@ -230,35 +233,35 @@ impl<'a, 'b> Run<'a, 'b> {
 
 type Burst<T> = fn(&mut [T]) -> Option<Result<()>>;
 
-fn burst_for<T: Traffic>(settings: &Settings, shape: Shape) -> Burst<T> {
-    match (shape.verb, shape.inline) {
-        _ if !settings.is_plain() => burst::<T, Nothing>,
-        (Verb::Send, true) => burst::<T, Plain<{ Verb::Send as u8 }, true>>,
-        (Verb::Send, false) => burst::<T, Plain<{ Verb::Send as u8 }, false>>,
-        (Verb::Write, true) => burst::<T, Plain<{ Verb::Write as u8 }, true>>,
-        (Verb::Write, false) => burst::<T, Plain<{ Verb::Write as u8 }, false>>,
-        (Verb::Read, _) => burst::<T, Plain<{ Verb::Read as u8 }, false>>,
-        (Verb::Atomic, _) => burst::<T, Plain<{ Verb::Atomic as u8 }, false>>,
+fn burst_for<T: TrafficLoop>(settings: &Settings, format: MessageFormat) -> Burst<T> {
+    match (format.verb, format.inline) {
+        _ if !settings.is_basic() => burst::<T, General>,
+        (Verb::Send, true) => burst::<T, Specialised<{ Verb::Send as u8 }, true>>,
+        (Verb::Send, false) => burst::<T, Specialised<{ Verb::Send as u8 }, false>>,
+        (Verb::Write, true) => burst::<T, Specialised<{ Verb::Write as u8 }, true>>,
+        (Verb::Write, false) => burst::<T, Specialised<{ Verb::Write as u8 }, false>>,
+        (Verb::Read, _) => burst::<T, Specialised<{ Verb::Read as u8 }, false>>,
+        (Verb::Atomic, _) => burst::<T, Specialised<{ Verb::Atomic as u8 }, false>>,
     }
 }
 
-/// Gives each end a step, round after round. It gives nothing if the first round was idle.
+/// Gives each end a step, round after round. Returns `None` if the first round was idle.
 #[inline(never)]
-fn burst<T: Traffic, K: Known>(ends: &mut [T]) -> Option<Result<()>> {
+fn burst<T: TrafficLoop, S: Specialisation>(ends: &mut [T]) -> Option<Result<()>> {
     crate::placement::start_on_a_page();
-    let mut patience = 0;
-    for round in 0..if K::IS_PLAIN { ROUNDS_PER_BURST } else { 1 } {
+    let mut idle_rounds_left = 0;
+    for round in 0..if S::IS_BASIC { ROUNDS_PER_BURST } else { 1 } {
         for end in &mut *ends {
-            match end.step::<K>() {
-                Ok(true) => patience = IDLE_ROUNDS,
+            match end.step::<S>() {
+                Ok(true) => idle_rounds_left = IDLE_ROUNDS,
                 Ok(false) => {}
                 Err(failure) => return Some(Err(failure)),
             }
         }
-        if patience == 0 {
+        if idle_rounds_left == 0 {
             return (round > 0).then_some(Ok(()));
         }
-        patience -= 1;
+        idle_rounds_left -= 1;
     }
     Some(Ok(()))
 }

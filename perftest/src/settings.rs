@@ -16,13 +16,13 @@ pub const MAX_INLINE: u32 = 912;
 
 /// The name under which the connection manager knows the server's address.
 pub const SERVER_NAME: &str = "server";
-/// What is wrong if [`Settings::is_cut_off`].
-pub const CUT_OFF: &str = "this soft0 belongs to one command, and reaches no other: pick an HCA with -d, \
+/// The error for a run that [`Settings::is_isolated`].
+pub const ISOLATED_DEVICE: &str = "this soft0 belongs to one command, and reaches no other: pick an HCA with -d, \
     or start `univerbs proxy` and give both ends --proxy";
 /// Small messages step through this much memory, as perftest's do.
 pub(crate) const CYCLE_BYTES: usize = 4096;
 pub(crate) const CACHE_LINE: usize = 64;
-/// `--verify` gives each message in flight its own place, in about this much memory.
+/// `--verify` gives each message in flight its own buffer, in about this much memory.
 const VERIFIED_BYTES: usize = 1 << 20;
 
 macro_rules! choices {
@@ -117,7 +117,7 @@ pub struct Settings {
     /// Without it, the preloaded path may lower the MTU.
     pub has_mtu: bool,
     /// The peer is elsewhere, and the device is a soft0 that only this guest uses.
-    pub is_cut_off: bool,
+    pub is_isolated: bool,
     pub reserved: [u8; 3],
 }
 
@@ -144,8 +144,8 @@ impl Settings {
         self.kind == Kind::Latency && matches!(self.verb, Verb::Send | Verb::Write)
     }
 
-    /// Whether it is on RC, with nothing that takes time between its posts.
-    pub(crate) fn is_plain(&self) -> bool {
+    /// Whether the run is on RC, with no checking, pausing, shared receive queue or compare-and-swap.
+    pub(crate) fn is_basic(&self) -> bool {
         let pauses = self.latency_gap_us > 0 || self.burst_size > 0;
         self.transport == Transport::Rc
             && self.atomic == AtomicKind::FetchAdd
@@ -162,12 +162,13 @@ impl Settings {
         ends.iter().map(|client| client ^ self.reversed).collect()
     }
 
-    /// Whether a lone end is the one that starts the traffic, and so sees all of it.
-    pub fn leads(&self) -> bool {
-        self.clients().into_iter().any(|client| self.speaks_first(client))
+    /// Whether this guest holds the end that posts first, and so sees all of the traffic.
+    pub fn starts_traffic(&self) -> bool {
+        self.clients().into_iter().any(|client| self.posts_first(client))
     }
 
-    pub(crate) fn speaks_first(&self, client: bool) -> bool {
+    /// Whether an end makes the first post. That is the client, except in `lat write`.
+    pub(crate) fn posts_first(&self, client: bool) -> bool {
         client != (self.kind == Kind::Latency && self.verb == Verb::Write)
     }
 
@@ -198,7 +199,7 @@ impl Settings {
 
     /// A little more than the heap that this guest needs.
     pub fn heap_bytes(&self) -> u64 {
-        // The guest's record of a request, with the places for what it keeps alive.
+        // What the library stores for each outstanding request.
         const SLOT_BYTES: u64 = 64;
         let pages = |depth: u32| {
             (u64::from(depth).next_power_of_two() * SLOT_BYTES).next_power_of_two() + 1024

@@ -109,7 +109,7 @@ pub fn settle(kind: Kind, flags: &Flags, target: &Target<'_>) -> Result<Settings
         server_port: flags.port.unwrap_or(DEFAULT_PORT),
         awaits_server: flags.host.is_none(),
         has_mtu: flags.mtu.is_some(),
-        is_cut_off: has_remote_peer && target.is_soft && !target.is_shared,
+        is_isolated: has_remote_peer && target.is_soft && !target.is_shared,
         reserved: [0; 3],
     };
     settle_queues(&mut settings, flags, device)?;

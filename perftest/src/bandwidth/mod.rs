@@ -1,21 +1,21 @@
 //! Bandwidth: the order of a run, and its rows.
 
-mod flow;
+mod traffic;
 
 use alloc::vec::Vec;
 
 use kernel_verbs::stop_requested;
 
-use self::flow::{Flow, Measured};
+use self::traffic::{BandwidthLoop, Measured};
 use crate::Verb;
 use crate::bench::Bench;
-use crate::end::End;
+use crate::endpoint::Endpoint;
 use crate::failure::{Result, unless_stopped};
 use crate::peer::Summary;
 use crate::report::{BandwidthRow, Rates, Record, Window};
-use crate::run::{Run, Traffic};
+use crate::run::{Run, TrafficLoop};
 
-pub(crate) fn measure(bench: &Bench<'_>, ends: &[End]) -> Result<()> {
+pub(crate) fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
     let settings = &bench.settings;
     let (end, two_sided) = (&ends[0], settings.verb == Verb::Send);
     let passive = !two_sided && !ends.iter().any(|end| settings.initiates(end.is_client));
@@ -23,8 +23,9 @@ pub(crate) fn measure(bench: &Bench<'_>, ends: &[End]) -> Result<()> {
 
     // With `--verify` even a passive end has work: it checks what was written.
     for size in settings.sizes().filter(|_| !passive || settings.verify) {
-        let mut flows: Vec<_> = ends.iter().map(|end| Flow::new(bench, end, size)).collect();
-        let row = run_size(bench, end, &mut flows)?;
+        let mut loops: Vec<_> =
+            ends.iter().map(|end| BandwidthLoop::new(bench, end, size)).collect();
+        let row = run_size(bench, end, &mut loops)?;
         let Some(mut row) = row.filter(|_| !passive) else { continue };
         last = Summary { bytes: size as u64, iterations: row.window.iterations, rates: row.local };
         if let Some(peer) =
@@ -34,7 +35,7 @@ pub(crate) fn measure(bench: &Bench<'_>, ends: &[End]) -> Result<()> {
                 bench.barrier(end)?;
             }
             if !(two_sided && settings.duration > 0 && peer.is_stock) {
-                row.remote = peer.swap_summary(&last, settings.gbits)?.rates;
+                row.remote = peer.exchange_summary(&last, settings.gbits)?.rates;
             }
         }
         bench.report([Record::Bandwidth(row)]);
@@ -47,7 +48,7 @@ pub(crate) fn measure(bench: &Bench<'_>, ends: &[End]) -> Result<()> {
 
     if let Some(peer) = bench.peer.as_ref().filter(|_| !two_sided && !settings.bidirectional) {
         bench.barrier(end)?;
-        let Summary { bytes, iterations, rates } = peer.swap_summary(&last, settings.gbits)?;
+        let Summary { bytes, iterations, rates } = peer.exchange_summary(&last, settings.gbits)?;
         let window = Window {
             bytes,
             iterations,
@@ -64,50 +65,54 @@ pub(crate) fn measure(bench: &Bench<'_>, ends: &[End]) -> Result<()> {
     bench.close(end)
 }
 
-fn run_size(bench: &Bench<'_>, end: &End, flows: &mut [Flow<'_>]) -> Result<Option<BandwidthRow>> {
-    let mut run = Run::new(bench, flows[0].longest_pause());
-    unless_stopped(run_rounds(bench, end, &mut run, flows))?;
-    Ok(row_of(bench, run.finish(flows), flows))
+fn run_size(
+    bench: &Bench<'_>,
+    end: &Endpoint,
+    loops: &mut [BandwidthLoop<'_>],
+) -> Result<Option<BandwidthRow>> {
+    let mut run = Run::new(bench, loops[0].longest_pause());
+    unless_stopped(run_rounds(bench, end, &mut run, loops))?;
+    Ok(row_of(bench, run.finish(loops), loops))
 }
 
 fn run_rounds(
     bench: &Bench<'_>,
-    end: &End,
+    end: &Endpoint,
     run: &mut Run<'_, '_>,
-    flows: &mut [Flow<'_>],
+    loops: &mut [BandwidthLoop<'_>],
 ) -> Result<()> {
     let settings = &bench.settings;
     let mut left = if settings.iterations == 0 { u64::MAX } else { settings.iterations };
     if settings.warm_up {
-        flows.iter_mut().try_for_each(|flow| flow.begin_round(settings.tx_depth.into()))?;
-        run.drive(flows, false)?;
+        loops.iter_mut().try_for_each(|traffic| traffic.begin_round(settings.tx_depth.into()))?;
+        run.drive(loops, false)?;
     }
     // `--verify` goes in rounds, so that each message is checked before another takes its place.
-    let round = if settings.verify { bench.agree(flows[0].verified_round())? } else { left };
+    let round = if settings.verify { bench.exchange_min(loops[0].verified_round())? } else { left };
     let mut begun = false;
     loop {
         let count = round.min(left);
-        flows.iter_mut().try_for_each(|flow| flow.begin_round(count))?;
+        loops.iter_mut().try_for_each(|traffic| traffic.begin_round(count))?;
         if settings.verify {
-            bench.agree(0)?;
+            bench.exchange_min(0)?;
         } else if !begun && (settings.verb == Verb::Send || settings.bidirectional) {
             bench.barrier(end)?;
         }
         if !core::mem::replace(&mut begun, true) {
-            run.begin(flows);
+            run.begin(loops);
         }
-        run.drive(flows, !settings.verify)?;
+        run.drive(loops, !settings.verify)?;
         while settings.endless && !stop_requested() {
-            bench.report(row_of(bench, run.finish(flows), flows).map(Record::Bandwidth));
-            run.begin(flows);
-            run.drive(flows, true)?;
+            bench.report(row_of(bench, run.finish(loops), loops).map(Record::Bandwidth));
+            run.begin(loops);
+            run.drive(loops, true)?;
         }
         if !settings.verify || stop_requested() {
             break;
         }
-        bench.agree(0)?;
-        flows.iter().try_for_each(Flow::verify_round)?;
-        left = bench.agree(if run.is_over() { 0 } else { left - count })?;
+        bench.exchange_min(0)?;
+        loops.iter().try_for_each(BandwidthLoop::verify_round)?;
+        left = bench.exchange_min(if run.is_over() { 0 } else { left - count })?;
         if left == 0 {
             break;
         }
@@ -115,16 +120,20 @@ fn run_rounds(
     Ok(())
 }
 
-fn row_of(bench: &Bench<'_>, window: Option<Window>, flows: &[Flow<'_>]) -> Option<BandwidthRow> {
+fn row_of(
+    bench: &Bench<'_>,
+    window: Option<Window>,
+    loops: &[BandwidthLoop<'_>],
+) -> Option<BandwidthRow> {
     let (window, settings) = (window?, &bench.settings);
     let rates = |Measured { messages, peak }| {
         rates(messages, window.seconds, peak.filter(|_| settings.peak))
     };
-    let mut senders = flows.iter().filter_map(Flow::sent);
-    let local = senders.next().unwrap_or(flows[0].received());
-    let remote = senders.next().or(settings.bidirectional.then(|| flows[0].received()));
+    let mut senders = loops.iter().filter_map(BandwidthLoop::sent);
+    let local = senders.next().unwrap_or(loops[0].received());
+    let remote = senders.next().or(settings.bidirectional.then(|| loops[0].received()));
     let window =
-        Window { bytes: flows[0].shape().size as u64, iterations: local.messages, ..window };
+        Window { bytes: loops[0].format().size as u64, iterations: local.messages, ..window };
     Some(BandwidthRow {
         window,
         local: rates(local),

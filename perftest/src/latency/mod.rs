@@ -1,6 +1,6 @@
 //! Latency: the order of a run, and its rows.
 
-mod player;
+mod traffic;
 
 use alloc::vec::Vec;
 
@@ -9,39 +9,39 @@ use core::time::Duration;
 use kernel_verbs::stop_requested;
 use kernel_verbs::time::ticks_per_second;
 
-use self::player::Player;
+use self::traffic::LatencyLoop;
 use crate::Verb;
 use crate::bench::Bench;
-use crate::end::End;
+use crate::endpoint::Endpoint;
 use crate::failure::{Result, unless_stopped};
 
 use crate::report::{LatencyRow, Record, Window};
 use crate::run::Run;
 use crate::statistics::Samples;
 
-pub(crate) fn measure(bench: &Bench<'_>, ends: &[End]) -> Result<()> {
+pub(crate) fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
     let settings = &bench.settings;
     let passive = !ends.iter().any(|end| settings.initiates(end.is_client));
     let mut samples = Samples::new(if passive { 1 } else { settings.iterations });
     for size in settings.sizes().filter(|_| !passive) {
         let (alone, mut spare) = (ends.len() == 1, Some(&mut samples));
-        let mut players: Vec<_> = (ends.iter().filter(|end| settings.initiates(end.is_client)))
+        let mut loops: Vec<_> = (ends.iter().filter(|end| settings.initiates(end.is_client)))
             .map(|end| {
-                let samples = spare.take_if(|_| alone || settings.speaks_first(end.is_client));
-                Player::new(bench, end, size, samples)
+                let samples = spare.take_if(|_| alone || settings.posts_first(end.is_client));
+                LatencyLoop::new(bench, end, size, samples)
             })
             .collect::<Result<_>>()?;
         if settings.verb == Verb::Send {
             bench.barrier(&ends[0])?;
         } else if settings.verb == Verb::Write {
-            bench.agree(0)?;
+            bench.exchange_min(0)?;
         }
 
         let mut run = Run::new(bench, Duration::from_micros(settings.latency_gap_us.into()));
-        run.begin(&mut players);
-        unless_stopped(run.drive(&mut players, true))?;
-        let window = run.finish(&mut players);
-        let iterations = players.iter().map(|player| player.counted).max().unwrap_or(0);
+        run.begin(&mut loops);
+        unless_stopped(run.drive(&mut loops, true))?;
+        let window = run.finish(&mut loops);
+        let iterations = loops.iter().map(|traffic| traffic.counted).max().unwrap_or(0);
         if let Some(window) = window {
             report(bench, Window { bytes: size as u64, iterations, ..window }, &mut samples);
         }
@@ -59,8 +59,8 @@ pub(crate) fn measure(bench: &Bench<'_>, ends: &[End]) -> Result<()> {
 
 fn report(bench: &Bench<'_>, window: Window, samples: &mut Samples) {
     let settings = &bench.settings;
-    let ways = if settings.is_ping_pong() { 2.0 } else { 1.0 };
-    let seconds = |ticks: f64| ticks / ways / ticks_per_second() as f64;
+    let trips = if settings.is_ping_pong() { 2.0 } else { 1.0 };
+    let seconds = |ticks: f64| ticks / trips / ticks_per_second() as f64;
     let list = |samples: &Samples| {
         bench.report(samples.kept().iter().map(|&ticks| Record::Sample(seconds(ticks as f64))))
     };

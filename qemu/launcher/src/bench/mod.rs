@@ -50,7 +50,7 @@ pub fn main(kind: Kind, Flags { perftest: flags, image, options }: &Flags) -> Re
     };
 
     // Of two guests, the one that starts the traffic gives the report.
-    let reporter = ends.iter().position(Settings::leads).unwrap_or(0);
+    let reporter = ends.iter().position(Settings::starts_traffic).unwrap_or(0);
     let mut report = Report::new(flags, ends[reporter], device, guest_info(options))?;
     let plans = plan::plan(&ends, flags, device)?;
     // With -R it is the guest that listens, and it says when.

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
-use perftest::{CUT_OFF, Role, SERVER_NAME, Settings};
+use perftest::{ISOLATED_DEVICE, Role, SERVER_NAME, Settings};
 use perftest_cli::Flags;
 use univerbs_proxy::Grant;
 
@@ -15,12 +15,12 @@ use crate::{refuse, sockets};
 pub fn plan(ends: &[Settings], flags: &Flags, device: &str) -> Result<Vec<Plan>> {
     let port = ends[0].server_port;
     let (mut sockets, server) = match flags.rdma_cm {
-        true if ends[0].is_cut_off => refuse!("{CUT_OFF}"),
+        true if ends[0].is_isolated => refuse!("{ISOLATED_DEVICE}"),
         true => (Vec::new().into_iter(), Some(server_address(flags, port, device)?.grant(false)?)),
         false => (open_sockets(flags, port)?.into_iter(), None),
     };
     let plan = |settings: &Settings| {
-        let ways: &[bool] = match settings.role {
+        let directions: &[bool] = match settings.role {
             Role::Both => &[true, false],
             Role::Server => &[true],
             Role::Client => &[false],
@@ -30,7 +30,7 @@ pub fn plan(ends: &[Settings], flags: &Flags, device: &str) -> Result<Vec<Plan>>
             name: format!("{} {} ({})", settings.kind, settings.verb, settings.role),
             arguments: vec![settings.encode()],
             streams: sockets.next().into_iter().collect(),
-            grants: ways.iter().filter_map(grant).collect(),
+            grants: directions.iter().filter_map(grant).collect(),
         }
     };
     Ok(ends.iter().map(plan).collect())

@@ -17,22 +17,24 @@ pub(crate) const QKEY: u32 = 0x1111_1111;
 
 pub(crate) type InlineBytes = [u8; MAX_INLINE as usize + SHIFTS];
 
-pub(crate) struct End {
+pub(crate) struct Endpoint {
     pub is_client: bool,
     pub cq: CompletionQueue,
     pub srq: Option<SharedReceiveQueue>,
-    pub lanes: Vec<Lane>,
-    /// What inline messages are taken from, in place of a lane's local area.
+    pub qps: Vec<BenchQp>,
+    /// What inline messages are taken from, in place of a QP's local area.
     pub inline: InlineBytes,
-    /// The MTU and the service level in effect.
-    pub path: (Mtu, u8),
-    /// With `-R`, what keeps the lanes connected.
+    /// The path MTU in effect.
+    pub mtu: Mtu,
+    /// The service level in effect.
+    pub sl: u8,
+    /// With `-R`, the connections. Dropping one would disconnect its QP.
     channels: Vec<Channel>,
 }
 
 /// One QP with its memory.
-pub(crate) struct Lane {
-    pub qp: Qp,
+pub(crate) struct BenchQp {
+    pub qp: AnyQp,
     /// What it sends and writes, and where its READs and atomics land.
     pub local: Area,
     /// What the peer reads and writes, and where receives land.
@@ -41,7 +43,7 @@ pub(crate) struct Lane {
     pub theirs: Key,
 }
 
-pub(crate) enum Qp {
+pub(crate) enum AnyQp {
     Rc(QueuePair<RC>),
     Uc(QueuePair<UC>),
     Ud(QueuePair<UD>, AddressHandle, u32),
@@ -54,15 +56,15 @@ pub(crate) struct Area {
 }
 
 /// An end whose peer is not yet known.
-pub(crate) struct Unconnected {
-    end: End,
+pub(crate) struct EndpointBuilder {
+    end: Endpoint,
     pd: ProtectionDomain,
     port: Port,
     access: Access,
     capacity: QpCapacity,
-    /// Each lane's local area, and the one that it exposes.
+    /// Each QP's local area, and the one that it exposes.
     areas: Vec<(Area, Area)>,
-    qps: Vec<(NewQp, Key)>,
+    pending: Vec<(NewQp, Key)>,
 }
 
 enum NewQp {
@@ -73,7 +75,7 @@ enum NewQp {
     Ready(QueuePair<RC>),
 }
 
-/// The group on which an end receives: its GID and LID.
+/// The multicast group on which an end receives: its GID and LID.
 fn group(is_client: bool) -> (Gid, u16) {
     let number = 1 + u16::from(is_client);
     (Ipv6Addr::new(0xff12, 0x7562, 0xffff, 0, 0, 0, 0, number).into(), 0xc000 + number)
@@ -92,7 +94,7 @@ fn areas(pd: &ProtectionDomain, settings: &Settings, access: Access) -> Result<V
     Ok(areas)
 }
 
-impl Unconnected {
+impl EndpointBuilder {
     pub fn new(
         context: &Context,
         port: &Port,
@@ -110,7 +112,8 @@ impl Unconnected {
         let pd = context.alloc_pd()?;
         let srq =
             (settings.use_srq && rx_depth > 0).then(|| pd.create_srq(rx_depth, 1)).transpose()?;
-        // Room for every request to be flushed, if the device allows; for the signalled ones at least.
+        // The CQ must hold the signalled requests. If the device allows, it holds all, because
+        // all complete when a QP fails.
         let receives = if srq.is_some() { rx_depth } else { qps * rx_depth };
         let least = qps * tx_depth.div_ceil(settings.cq_moderation) + receives;
         let cq = context
@@ -123,7 +126,7 @@ impl Unconnected {
             Verb::Read => Access::REMOTE_READ,
             Verb::Atomic => Access::REMOTE_ATOMIC,
         };
-        // An end that lacks one of the two roles has one set of areas.
+        // An end that only initiates, or is only a target, needs one area for each QP.
         let exposed = areas(&pd, settings, access)?;
         let local = if initiates && is_target {
             areas(&pd, settings, Access::empty())?
@@ -138,7 +141,7 @@ impl Unconnected {
                 _ => &[],
             };
             sources.iter().for_each(|area| area.region.write(area.start, pattern));
-            inline.iter_mut().zip(pattern).for_each(|(place, byte)| *place = *byte);
+            inline.iter_mut().zip(pattern).for_each(|(to, byte)| *to = *byte);
         }
 
         let capacity = QpCapacity {
@@ -148,8 +151,8 @@ impl Unconnected {
             max_recv_sge: 1,
             max_inline_data: settings.inline_size,
         };
-        let (lanes, channels, path, qps) = Default::default();
-        let end = End { is_client, cq, srq, lanes, inline, path, channels };
+        let (qps, channels, mtu, sl, pending) = Default::default();
+        let end = Endpoint { is_client, cq, srq, qps, inline, mtu, sl, channels };
         Ok(Self {
             end,
             pd,
@@ -157,7 +160,7 @@ impl Unconnected {
             access,
             capacity,
             areas: local.into_iter().zip(exposed).collect(),
-            qps,
+            pending,
         })
     }
 
@@ -173,8 +176,8 @@ impl Unconnected {
         self.create_qp()?.init(&self.port, self.access)
     }
 
-    /// Gives the next lane a queue pair, which is to be connected by its key.
-    pub fn add_lane(&mut self, settings: &Settings) -> Result<()> {
+    /// Adds a queue pair that is to be connected by its key.
+    pub fn add_qp(&mut self, settings: &Settings) -> Result<()> {
         let (qpn, qp) = match settings.transport {
             Transport::Rc => self.new_qp().map(|qp| (qp.number(), NewQp::Rc(qp))),
             Transport::Uc => self.new_qp().map(|qp| (qp.number(), NewQp::Uc(qp))),
@@ -183,27 +186,27 @@ impl Unconnected {
             }
         }?;
         let psn = (Instant::now().ticks().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32;
-        self.qps.push((qp, self.next_key(settings, qpn, psn)));
+        self.pending.push((qp, self.next_key(settings, qpn, psn)));
         Ok(())
     }
 
-    /// Gives the next lane a queue pair that the connection manager has connected.
-    pub fn add_connected_lane(
+    /// Adds a queue pair that the connection manager has connected.
+    pub fn add_connected_qp(
         &mut self,
         settings: &Settings,
         (qp, channel): (QueuePair<RC>, Channel),
     ) -> Result<()> {
         let attr = qp.query()?;
-        self.end.path = (attr.path_mtu, attr.address.sl);
+        (self.end.mtu, self.end.sl) = (attr.path_mtu, attr.address.sl);
         self.end.channels.push(channel);
         let key = self.next_key(settings, qp.number(), attr.sq_psn);
-        self.qps.push((NewQp::Ready(qp), key));
+        self.pending.push((NewQp::Ready(qp), key));
         Ok(())
     }
 
     fn next_key(&self, settings: &Settings, qpn: u32, psn: u32) -> Key {
         let (exposed, outstanding_reads) =
-            (&self.areas[self.qps.len()].1, settings.outstanding_reads.into());
+            (&self.areas[self.pending.len()].1, settings.outstanding_reads.into());
         let Remote { address, rkey } = exposed.region.remote(exposed.start);
         Key {
             address,
@@ -217,13 +220,13 @@ impl Unconnected {
     }
 
     pub fn keys(&self) -> Vec<Key> {
-        self.qps.iter().map(|qp| qp.1).collect()
+        self.pending.iter().map(|qp| qp.1).collect()
     }
 
-    pub fn connect(self, settings: &Settings, peers: &[Key]) -> Result<End> {
-        let Self { mut end, pd, ref port, areas, qps, .. } = self;
+    pub fn connect(self, settings: &Settings, peers: &[Key]) -> Result<Endpoint> {
+        let Self { mut end, pd, ref port, areas, pending, .. } = self;
         let most_reads = pd.context().device().max_qp_init_rd_atom.min(u8::MAX.into());
-        for (((qp, ours), (local, exposed)), &theirs) in qps.into_iter().zip(areas).zip(peers) {
+        for (((qp, ours), (local, exposed)), &theirs) in pending.into_iter().zip(areas).zip(peers) {
             let (gid, lid) =
                 if settings.multicast { group(!end.is_client) } else { (theirs.gid, theirs.lid) };
             let mut address = port.address_of(lid, gid);
@@ -240,7 +243,7 @@ impl Unconnected {
             let agreed = Mtu::from_bytes(settings.mtu).unwrap_or(connection.mtu);
             connection.mtu = if settings.has_mtu { agreed } else { agreed.min(connection.mtu) };
             if !settings.rdma_cm {
-                end.path = (connection.mtu, address.sl);
+                (end.mtu, end.sl) = (connection.mtu, address.sl);
             }
             (connection.sq_psn, connection.rq_psn) = (ours.psn, theirs.psn);
             (connection.timeout, connection.retry_count) =
@@ -256,17 +259,17 @@ impl Unconnected {
                         connection.mtu
                     )
                 }
-                NewQp::Ready(qp) => Qp::Rc(qp),
-                NewQp::Rc(qp) => Qp::Rc(qp.connect(&connection)?),
-                NewQp::Uc(qp) => Qp::Uc(qp.connect(&connection)?),
+                NewQp::Ready(qp) => AnyQp::Rc(qp),
+                NewQp::Rc(qp) => AnyQp::Rc(qp.connect(&connection)?),
+                NewQp::Uc(qp) => AnyQp::Uc(qp.connect(&connection)?),
                 NewQp::Ud(qp) if settings.multicast => {
                     let (gid, lid) = group(end.is_client);
                     qp.attach_multicast(gid, lid)?;
-                    Qp::Ud(qp, pd.create_ah(&address)?, MULTICAST_QPN)
+                    AnyQp::Ud(qp, pd.create_ah(&address)?, MULTICAST_QPN)
                 }
-                NewQp::Ud(qp) => Qp::Ud(qp, pd.create_ah(&address)?, theirs.qpn),
+                NewQp::Ud(qp) => AnyQp::Ud(qp, pd.create_ah(&address)?, theirs.qpn),
             };
-            end.lanes.push(Lane { qp, local, exposed, ours, theirs });
+            end.qps.push(BenchQp { qp, local, exposed, ours, theirs });
         }
         Ok(end)
     }

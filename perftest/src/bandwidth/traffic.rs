@@ -10,18 +10,18 @@ use kernel_verbs::time::{Instant, ticks_per_second};
 use kernel_verbs::{Completion, CompletionQueue};
 
 use crate::bench::Bench;
-use crate::end::End;
+use crate::endpoint::Endpoint;
 use crate::failure::Result;
 use crate::pattern::{self, Expected};
-use crate::post::{Known, Message, Nothing, RECEIVE, Shape, place_of_receive};
-use crate::run::Traffic;
+use crate::post::{General, Message, MessageFormat, RECEIVE, Specialisation, decode_receive_id};
+use crate::run::TrafficLoop;
 use crate::settings::{CACHE_LINE, CYCLE_BYTES};
 use crate::statistics::Peak;
 use crate::{Settings, Verb};
 
 const COMPLETIONS_PER_POLL: usize = 64;
-/// A send's identifier is its lane's count of posts, above the lane's index.
-const LANE_BITS: u32 = 14;
+/// A send's identifier has its QP's index in this many low bits, and the QP's count of posts above.
+const QP_INDEX_BITS: u32 = 14;
 /// The peak's stretches are this many times what can be in flight.
 const WINDOWS_PER_STRETCH: u64 = 4;
 
@@ -38,7 +38,7 @@ struct Progress {
     posted: u64,
     completed: u64,
     unsignalled: u32,
-    /// The place of the next message.
+    /// The offset of the next message.
     offset: usize,
     is_ready: bool,
     received: u64,
@@ -52,22 +52,23 @@ struct Counts {
     receives: u64,
 }
 
-pub(super) struct Flow<'a> {
+pub(super) struct BandwidthLoop<'a> {
     settings: &'a Settings,
     pattern: Option<&'a pattern::Pattern>,
-    landing_time: Duration,
-    end: &'a End,
-    shape: Shape,
+    placement_timeout: Duration,
+    end: &'a Endpoint,
+    format: MessageFormat,
     sends: bool,
     is_target: bool,
     /// Messages lie this far apart, and start again after `cycle` bytes.
     stride: usize,
     cycle: usize,
-    lanes: Vec<Progress>,
-    lanes_by_qp: HashMap<u32, usize>,
-    /// The lanes that can post.
+    progress: Vec<Progress>,
+    /// The index of each QP, by its number.
+    qp_indices: HashMap<u32, usize>,
+    /// The indices of the QPs that can post.
     ready: VecDeque<usize>,
-    /// The numbers of each lane's messages in this round.
+    /// The numbers of each QP's messages in this round.
     round: core::ops::Range<u64>,
     posted: u64,
     done: Counts,
@@ -76,17 +77,17 @@ pub(super) struct Flow<'a> {
     in_window: Counts,
     peak: Peak,
     best_rate: f64,
-    pacer: Option<Pacer>,
+    limiter: Option<RateLimiter>,
 }
 
 /// The software rate limit: a burst, then a pause until the next is due.
-struct Pacer {
+struct RateLimiter {
     period: Duration,
     due: Option<Instant>,
     left_in_burst: u32,
 }
 
-impl Pacer {
+impl RateLimiter {
     #[inline(never)]
     fn admit(&mut self, count: u32, burst: u32) -> bool {
         if self.left_in_burst < count {
@@ -104,10 +105,10 @@ impl Pacer {
     }
 }
 
-impl<'a> Flow<'a> {
-    pub fn new(bench: &'a Bench<'_>, end: &'a End, size: usize) -> Self {
-        let (settings, shape) = (&bench.settings, Shape::new(&bench.settings, size));
-        let stride = (shape.header + size).next_multiple_of(CACHE_LINE);
+impl<'a> BandwidthLoop<'a> {
+    pub fn new(bench: &'a Bench<'_>, end: &'a Endpoint, size: usize) -> Self {
+        let (settings, format) = (&bench.settings, MessageFormat::new(&bench.settings, size));
+        let stride = (format.header + size).next_multiple_of(CACHE_LINE);
         let room = if settings.verify { settings.area_bytes() } else { CYCLE_BYTES };
         let rate = settings.message_rate + settings.byte_rate / size as f64;
         let period = Duration::try_from_secs_f64(f64::from(settings.burst_size) / rate)
@@ -116,21 +117,21 @@ impl<'a> Flow<'a> {
         Self {
             settings,
             pattern: bench.pattern.as_ref(),
-            landing_time: bench.landing_time(),
+            placement_timeout: bench.placement_timeout(),
             end,
-            shape,
+            format,
             sends: settings.initiates(end.is_client),
             is_target: settings.initiates(!end.is_client),
             stride,
             cycle: (room / stride).max(1) * stride,
-            lanes: vec![Progress::default(); end.lanes.len()],
-            lanes_by_qp: end
-                .lanes
+            progress: vec![Progress::default(); end.qps.len()],
+            qp_indices: end
+                .qps
                 .iter()
                 .enumerate()
-                .map(|(index, lane)| (lane.ours.qpn, index))
+                .map(|(index, qp)| (qp.ours.qpn, index))
                 .collect(),
-            ready: VecDeque::with_capacity(end.lanes.len()),
+            ready: VecDeque::with_capacity(end.qps.len()),
             round: 0..0,
             posted: 0,
             done: Counts::default(),
@@ -139,14 +140,14 @@ impl<'a> Flow<'a> {
             in_window: Counts::default(),
             peak: Peak::new(WINDOWS_PER_STRETCH * in_flight),
             best_rate: 0.0,
-            pacer: (rate > 0.0).then_some(Pacer { period, due: None, left_in_burst: 0 }),
+            limiter: (rate > 0.0).then_some(RateLimiter { period, due: None, left_in_burst: 0 }),
         }
     }
 
     pub fn longest_pause(&self) -> Duration {
-        self.pacer
+        self.limiter
             .as_ref()
-            .map_or(Duration::ZERO, |pacer| pacer.period.max(Duration::from_nanos(1)))
+            .map_or(Duration::ZERO, |limiter| limiter.period.max(Duration::from_nanos(1)))
     }
 
     pub fn sent(&self) -> Option<Measured> {
@@ -158,34 +159,36 @@ impl<'a> Flow<'a> {
         Measured { messages: self.in_window.receives, peak: None }
     }
 
-    /// How many receives each lane may have posted.
+    /// How many receives each QP may have posted.
     fn receive_depth(&self) -> u64 {
         let Settings { rx_depth, qps, use_srq, .. } = *self.settings;
         (if use_srq { rx_depth / qps } else { rx_depth }).into()
     }
 
-    /// How many messages of each lane have a place of their own, and a receive.
+    /// How many messages of each QP have a buffer of their own, and a receive.
     pub fn verified_round(&self) -> u64 {
-        let places = (self.cycle / self.stride) as u64;
-        if self.shape.verb == Verb::Send { places.min(self.receive_depth()) } else { places }
+        let buffers = (self.cycle / self.stride) as u64;
+        if self.format.verb == Verb::Send { buffers.min(self.receive_depth()) } else { buffers }
     }
 
-    /// Sets out to move `count` more messages on each lane.
+    /// Prepares to move `count` more messages on each QP.
     pub fn begin_round(&mut self, count: u64) -> Result<()> {
-        let all = count.saturating_mul(self.lanes.len() as u64);
+        let all = count.saturating_mul(self.progress.len() as u64);
         self.round = self.round.end..self.round.end.saturating_add(count);
         if self.sends {
             self.wanted.sends = self.wanted.sends.saturating_add(all);
-            self.lanes.iter_mut().for_each(|lane| (lane.offset, lane.is_ready) = (0, true));
-            self.ready.extend(0..self.lanes.len());
+            self.progress
+                .iter_mut()
+                .for_each(|progress| (progress.offset, progress.is_ready) = (0, true));
+            self.ready.extend(0..self.progress.len());
         }
-        if self.is_target && self.shape.verb == Verb::Send {
+        if self.is_target && self.format.verb == Verb::Send {
             self.wanted.receives = self.wanted.receives.saturating_add(all);
             let now = count.min(self.receive_depth());
-            for (index, lane) in self.lanes.iter_mut().enumerate() {
-                lane.receives_to_post = count - now;
+            for (index, progress) in self.progress.iter_mut().enumerate() {
+                progress.receives_to_post = count - now;
                 let offsets = (0..self.cycle).step_by(self.stride).cycle().take(now as usize);
-                self.end.post_receives::<Nothing>(index, self.shape, offsets)?;
+                self.end.post_receives::<General>(index, self.format, offsets)?;
             }
         }
         Ok(())
@@ -194,25 +197,25 @@ impl<'a> Flow<'a> {
     /// Checks what the round's WRITEs, READs or atomics have left in this end's memory.
     pub fn verify_round(&self) -> Result<()> {
         let Some(pattern) = self.pattern else { return Ok(()) };
-        for (index, lane) in self.end.lanes.iter().enumerate() {
+        for (index, qp) in self.end.qps.iter().enumerate() {
             for (number, offset) in self.round.clone().zip((0..).step_by(self.stride)) {
-                let expected = |area: &'a crate::end::Area| Expected {
+                let expected = |area: &'a crate::endpoint::Area| Expected {
                     region: &area.region,
                     offset: area.start + offset,
-                    length: self.shape.size,
-                    lane: index,
+                    length: self.format.size,
+                    qp_index: index,
                     number,
                 };
-                match self.shape.verb {
+                match self.format.verb {
                     Verb::Write if self.is_target => {
-                        pattern.check(expected(&lane.exposed), self.landing_time)?
+                        pattern.check(expected(&qp.exposed), self.placement_timeout)?
                     }
                     Verb::Read if self.sends => {
-                        pattern.check(expected(&lane.local), Duration::ZERO)?
+                        pattern.check(expected(&qp.local), Duration::ZERO)?
                     }
                     Verb::Atomic if self.sends => {
                         pattern::check_atomic(
-                            lane.local.region.load_u64(lane.local.start + offset),
+                            qp.local.region.load_u64(qp.local.start + offset),
                             index,
                             number,
                         )?;
@@ -220,9 +223,9 @@ impl<'a> Flow<'a> {
                     _ => break,
                 }
             }
-            if self.shape.verb == Verb::Atomic && self.is_target {
+            if self.format.verb == Verb::Atomic && self.is_target {
                 pattern::check_atomic(
-                    lane.exposed.region.load_u64(lane.exposed.start),
+                    qp.exposed.region.load_u64(qp.exposed.start),
                     index,
                     self.round.end,
                 )?;
@@ -231,61 +234,62 @@ impl<'a> Flow<'a> {
         Ok(())
     }
 
-    /// The length of a lane's next list, or zero if it must wait or has finished.
+    /// The length of a QP's next list, or zero if it must wait or has finished.
     #[inline(always)]
-    fn next_list(&self, lane: &Progress) -> u32 {
-        let list = (self.round.end - lane.posted).min(self.settings.post_list.into());
-        if lane.posted - lane.completed + list <= self.settings.tx_depth.into() {
+    fn next_list(&self, progress: &Progress) -> u32 {
+        let list = (self.round.end - progress.posted).min(self.settings.post_list.into());
+        if progress.posted - progress.completed + list <= self.settings.tx_depth.into() {
             list as u32
         } else {
             0
         }
     }
 
-    /// Posts a list on the lane whose turn it is, or as many as it can if no other lane waits.
+    /// Posts a list on the QP whose turn it is, or as many as it can if no other QP waits.
     #[inline(always)]
-    fn post<K: Known>(&mut self) -> Result<bool> {
+    fn post<S: Specialisation>(&mut self) -> Result<bool> {
         let Some(&index) = self.ready.front() else { return Ok(false) };
-        let (mut lane, shape, end) = (self.lanes[index], self.shape.given::<K>(), self.end);
+        let (mut progress, format, end) =
+            (self.progress[index], self.format.specialised::<S>(), self.end);
         let (stride, cycle, last, moderation) =
             (self.stride, self.cycle, self.round.end, self.settings.cq_moderation);
         let (before, count, alone) =
-            (lane.posted, self.next_list(&lane), K::IS_PLAIN && self.ready.len() == 1);
-        if !K::IS_PLAIN
+            (progress.posted, self.next_list(&progress), S::IS_BASIC && self.ready.len() == 1);
+        if !S::IS_BASIC
             && self
-                .pacer
+                .limiter
                 .as_mut()
-                .is_some_and(|pacer| !pacer.admit(count, self.settings.burst_size))
+                .is_some_and(|limiter| !limiter.admit(count, self.settings.burst_size))
         {
             return Ok(false);
         }
         self.peak.before_post(self.posted, || Instant::now().ticks());
-        let (verifies, sender) = (!K::IS_PLAIN && self.pattern.is_some(), &end.lanes[index]);
+        let (verifies, sender) = (!S::IS_BASIC && self.pattern.is_some(), &end.qps[index]);
 
-        let stop = last.min(lane.completed + u64::from(self.settings.tx_depth));
+        let stop = last.min(progress.completed + u64::from(self.settings.tx_depth));
         loop {
-            sender.post::<K>(
-                shape,
+            sender.post::<S>(
+                format,
                 &end.inline,
                 count,
                 #[inline(always)]
                 || {
-                    let (number, offset) = (lane.posted, lane.offset);
-                    lane.posted += 1;
-                    lane.offset = if offset + stride == cycle { 0 } else { offset + stride };
-                    lane.unsignalled += 1;
-                    let signalled = lane.unsignalled == moderation || lane.posted == last;
+                    let (number, offset) = (progress.posted, progress.offset);
+                    progress.posted += 1;
+                    progress.offset = if offset + stride == cycle { 0 } else { offset + stride };
+                    progress.unsignalled += 1;
+                    let signalled = progress.unsignalled == moderation || progress.posted == last;
                     if signalled {
-                        lane.unsignalled = 0;
+                        progress.unsignalled = 0;
                     }
-                    let (local, remote) = match shape.verb {
-                        _ if !verifies => (if shape.inline { 0 } else { offset }, offset),
+                    let (local, remote) = match format.verb {
+                        _ if !verifies => (if format.inline { 0 } else { offset }, offset),
                         Verb::Send | Verb::Write => (pattern::shift(index, number), offset),
                         Verb::Read => (offset, pattern::shift(index, number)),
                         Verb::Atomic => (offset, 0),
                     };
                     Message {
-                        id: lane.posted << LANE_BITS | index as u64,
+                        id: progress.posted << QP_INDEX_BITS | index as u64,
                         local,
                         remote,
                         number,
@@ -293,14 +297,14 @@ impl<'a> Flow<'a> {
                     }
                 },
             )?;
-            if !alone || lane.posted + u64::from(count) > stop {
+            if !alone || progress.posted + u64::from(count) > stop {
                 break;
             }
         }
-        self.posted += lane.posted - before;
-        lane.is_ready = self.next_list(&lane) > 0;
-        self.lanes[index] = lane;
-        if !lane.is_ready {
+        self.posted += progress.posted - before;
+        progress.is_ready = self.next_list(&progress) > 0;
+        self.progress[index] = progress;
+        if !progress.is_ready {
             self.ready.pop_front();
         } else if self.ready.len() > 1 {
             self.ready.rotate_left(1);
@@ -310,11 +314,11 @@ impl<'a> Flow<'a> {
 
     #[inline(always)]
     fn complete_sends(&mut self, id: u64) {
-        let (index, completed) = (id as usize % (1 << LANE_BITS), id >> LANE_BITS);
+        let (index, completed) = (id as usize % (1 << QP_INDEX_BITS), id >> QP_INDEX_BITS);
         self.done.sends +=
-            completed - core::mem::replace(&mut self.lanes[index].completed, completed);
-        if !self.lanes[index].is_ready && self.next_list(&self.lanes[index]) > 0 {
-            self.lanes[index].is_ready = true;
+            completed - core::mem::replace(&mut self.progress[index].completed, completed);
+        if !self.progress[index].is_ready && self.next_list(&self.progress[index]) > 0 {
+            self.progress[index].is_ready = true;
             self.ready.push_back(index);
         }
         self.peak.after_completions(self.done.sends, || Instant::now().ticks());
@@ -322,38 +326,38 @@ impl<'a> Flow<'a> {
 
     /// Returns whether another receive is to take its place.
     #[inline(always)]
-    fn complete_receive<K: Known>(&mut self, completion: &Completion) -> Result<bool> {
-        let (shape @ Shape { size, header, .. }, (index, offset)) =
-            (self.shape.given::<K>(), place_of_receive(completion.id));
-        shape.check_length(completion)?;
+    fn complete_receive<S: Specialisation>(&mut self, completion: &Completion) -> Result<bool> {
+        let (format @ MessageFormat { size, header, .. }, (index, offset)) =
+            (self.format.specialised::<S>(), decode_receive_id(completion.id));
+        format.check_length(completion)?;
         self.done.receives += 1;
-        if let Some(pattern) = self.pattern.filter(|_| !K::IS_PLAIN) {
-            // A shared queue's receive may have been posted for another lane.
-            let (lane, area) =
-                (self.lanes_by_qp[&completion.qp_number], &self.end.lanes[index].exposed);
-            let number = self.lanes[lane].received;
-            self.lanes[lane].received += 1;
+        if let Some(pattern) = self.pattern.filter(|_| !S::IS_BASIC) {
+            // A shared queue's receive may have been posted for another QP.
+            let (qp_index, area) =
+                (self.qp_indices[&completion.qp_number], &self.end.qps[index].exposed);
+            let number = self.progress[qp_index].received;
+            self.progress[qp_index].received += 1;
             let expected = Expected {
                 region: &area.region,
                 offset: area.start + offset + header,
                 length: size,
-                lane,
+                qp_index,
                 number,
             };
             pattern.check(expected, Duration::ZERO)?;
         }
-        let to_post = &mut self.lanes[index].receives_to_post;
+        let to_post = &mut self.progress[index].receives_to_post;
         Ok(core::mem::replace(to_post, to_post.saturating_sub(1)) > 0)
     }
 }
 
-impl Traffic for Flow<'_> {
+impl TrafficLoop for BandwidthLoop<'_> {
     #[inline(always)]
-    fn step<K: Known>(&mut self) -> Result<bool> {
-        let (mut stepped, shape) = (false, self.shape.given::<K>());
+    fn step<S: Specialisation>(&mut self) -> Result<bool> {
+        let (mut stepped, format) = (false, self.format.specialised::<S>());
         // The bound lets an end with many QPs attend to its completions, and the other end too.
         for _ in 0..self.settings.tx_depth {
-            if !self.post::<K>()? {
+            if !self.post::<S>()? {
                 break;
             }
             stepped = true;
@@ -361,30 +365,34 @@ impl Traffic for Flow<'_> {
         if self.done.sends == self.posted && self.done.receives >= self.wanted.receives {
             return Ok(stepped);
         }
-        let (end, mut spent) =
+        let (end, mut to_repost) =
             (self.end, heapless::Vec::<(usize, usize), COMPLETIONS_PER_POLL>::new());
         let polled = end.cq.poll_each(
             COMPLETIONS_PER_POLL,
             #[inline(always)]
             |completion| -> Result<()> {
                 let completion = completion.check()?;
-                if shape.verb != Verb::Send || completion.id & RECEIVE == 0 {
+                if format.verb != Verb::Send || completion.id & RECEIVE == 0 {
                     self.complete_sends(completion.id);
-                } else if self.complete_receive::<K>(&completion)? {
+                } else if self.complete_receive::<S>(&completion)? {
                     // There is room for every completion of a poll.
-                    let _ = spent.push(place_of_receive(completion.id));
+                    let _ = to_repost.push(decode_receive_id(completion.id));
                 }
                 Ok(())
             },
         )?;
-        for places in spent.chunk_by(|one, other| one.0 == other.0) {
-            end.post_receives::<K>(places[0].0, shape, places.iter().map(|place| place.1))?;
+        for receives in to_repost.chunk_by(|one, other| one.0 == other.0) {
+            end.post_receives::<S>(
+                receives[0].0,
+                format,
+                receives.iter().map(|receive| receive.1),
+            )?;
         }
         Ok(stepped || polled > 0)
     }
 
-    fn shape(&self) -> Shape {
-        self.shape
+    fn format(&self) -> MessageFormat {
+        self.format
     }
 
     fn is_done(&self) -> bool {
@@ -396,7 +404,7 @@ impl Traffic for Flow<'_> {
     }
 
     fn paused_until(&self) -> Option<Instant> {
-        self.pacer.as_ref().filter(|_| !self.ready.is_empty())?.due
+        self.limiter.as_ref().filter(|_| !self.ready.is_empty())?.due
     }
 
     fn open_window(&mut self) {

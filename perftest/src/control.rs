@@ -1,79 +1,64 @@
-//! What carries the conversation with a remote end: TCP, or with `-R` a queue pair of its own.
+//! The channel on which two ends exchange their keys and results: TCP, or with `-R` a queue pair
+//! of its own.
 
 use alloc::boxed::Box;
-use core::time::Duration;
 
 use kernel_verbs::cm::{Channel, Terms};
 use kernel_verbs::{
     Access, CompletionQueue, Error, QpConfig, QueuePair, RC, Region, Request, Stream, Wake,
-    stop_requested,
 };
 
 use crate::failure::Result;
-use crate::manager::Manager;
+use crate::rdma_cm::RdmaCm;
+use crate::timeouts::{SETUP_TIMEOUT, SLICE, until_stopped};
 
 pub(crate) const LONGEST_RECORD: usize = 512;
-pub(crate) const SETUP_TIMEOUT: Duration = Duration::from_secs(60);
-/// How soon a wait for the peer notices Ctrl-C.
-pub(crate) const SLICE: Duration = Duration::from_millis(250);
 
-pub(crate) enum Line {
+pub(crate) enum ControlChannel {
     Tcp(Stream),
-    Queues(Box<Queues>),
+    RdmaCm(Box<CmLink>),
 }
 
-/// Each record is one SEND.
-pub(crate) struct Queues {
+/// The channel of `-R`. Each record travels as one SEND.
+pub(crate) struct CmLink {
     qp: QueuePair<RC>,
     channel: Channel,
     sends: CompletionQueue,
     receives: CompletionQueue,
-    /// The outgoing record, then the incoming one.
+    /// Holds the outgoing record, followed by the incoming one.
     records: Region,
     is_client: bool,
 }
 
-/// Repeats a short wait until it ends, or the user has had enough.
-pub(crate) fn until_stopped<T>(
-    mut wait: impl FnMut(Duration) -> kernel_verbs::Result<T>,
-) -> kernel_verbs::Result<T> {
-    loop {
-        match wait(SLICE) {
-            Err(Error::TimedOut) if !stop_requested() => {}
-            outcome => return outcome,
-        }
-    }
-}
-
-impl Line {
+impl ControlChannel {
     pub fn over_tcp() -> Result<Self> {
         Ok(Self::Tcp(until_stopped(|slice| Stream::open(0, slice))?))
     }
 
-    pub fn over_queues(manager: &Manager) -> Result<Self> {
-        let (context, pd) = (&manager.context, manager.context.alloc_pd()?);
+    pub fn over_rdma_cm(rdma_cm: &RdmaCm) -> Result<Self> {
+        let (context, pd) = (&rdma_cm.context, rdma_cm.context.alloc_pd()?);
         let (sends, receives) = (context.create_cq(4)?, context.create_cq(4)?);
         let records = pd.region(2 * LONGEST_RECORD, Access::empty())?;
         let mut config = QpConfig::new(&sends);
         (config.recv_cq, config.capacity.max_inline_data) = (&receives, 0);
-        let (qp, channel) = manager.first_connection(&Terms::default(), || {
-            let qp = pd.create_qp::<RC>(&config)?.init(&manager.port, Access::empty())?;
+        let (qp, channel) = rdma_cm.first_connection(&Terms::default(), || {
+            let qp = pd.create_qp::<RC>(&config)?.init(&rdma_cm.port, Access::empty())?;
             qp.post_receive(0, records.slice(LONGEST_RECORD..))?;
             Ok(qp)
         })?;
-        let is_client = manager.is_client();
-        Ok(Self::Queues(Box::new(Queues { qp, channel, sends, receives, records, is_client })))
+        let is_client = rdma_cm.is_client();
+        Ok(Self::RdmaCm(Box::new(CmLink { qp, channel, sends, receives, records, is_client })))
     }
 
-    /// Stock perftest has one buffer for both directions, so its client must speak first.
+    /// Stock perftest has one buffer for both directions, so its client must write first.
     pub fn writes_first(&self) -> bool {
-        !matches!(self, Self::Queues(queues) if !queues.is_client)
+        !matches!(self, Self::RdmaCm(link) if !link.is_client)
     }
 
     pub fn write(&self, record: &[u8]) -> kernel_verbs::Result<()> {
         match self {
             Self::Tcp(stream) => stream.write_all(record, SETUP_TIMEOUT),
-            Self::Queues(queues) => queues.write(record),
+            Self::RdmaCm(link) => link.write(record),
         }
     }
 
@@ -81,47 +66,51 @@ impl Line {
     pub fn read(&self, into: &mut [u8]) -> kernel_verbs::Result<usize> {
         match self {
             Self::Tcp(stream) => stream.read(into, SLICE),
-            Self::Queues(queues) => queues.read(into),
+            Self::RdmaCm(link) => link.read(into),
         }
     }
 
     pub fn peer_has_left(&self) -> bool {
         match self {
             Self::Tcp(stream) => stream.peer_has_closed(),
-            Self::Queues(queues) => queues.channel.check().is_err(),
+            Self::RdmaCm(link) => link.channel.check().is_err(),
         }
     }
 
-    /// Lets a stock peer finish: it fails if its last words find nobody.
+    /// Lets a stock peer finish: it fails if we close before its final write.
     pub fn linger(&self) {
         match self {
             Self::Tcp(stream) => {
                 let _ = stream.write_all(b"done\0", SLICE);
                 let _ = stream.read_exact(&mut [0; 5], SETUP_TIMEOUT);
             }
-            Self::Queues(queues) => _ = queues.channel.wait_for_end(SLICE),
+            Self::RdmaCm(link) => _ = link.channel.wait_for_end(SLICE),
         }
     }
 }
 
-impl Queues {
+impl CmLink {
     /// A failed send is no error here. The peer may have left as soon as it had the last record,
     /// and if it has left too early, the next read says so.
     fn write(&self, record: &[u8]) -> kernel_verbs::Result<()> {
         self.records.write(0, record);
         self.qp.post(Request::send(self.records.slice(..record.len())))?;
-        let over = || {
+        let is_finished = || {
             self.sends.poll().transpose().map(|sent| sent.map(drop)).or(self
                 .channel
                 .check()
                 .err()
                 .map(|_| Ok(())))
         };
-        self.sends.context().wait_until(Wake::COMPLETION | Wake::NOTICE, SETUP_TIMEOUT, over)?
+        self.sends.context().wait_until(
+            Wake::COMPLETION | Wake::NOTICE,
+            SETUP_TIMEOUT,
+            is_finished,
+        )?
     }
 
     fn read(&self, into: &mut [u8]) -> kernel_verbs::Result<usize> {
-        // The news that the peer has left may overtake its last record, though not by a slice.
+        // The disconnect event may arrive before the last record, so wait one more slice after it.
         let had_left = self.channel.check().is_err();
         let length = match self.receives.wait(SLICE).and_then(|received| received.check()) {
             Ok(received) => into.len().min(received.byte_len as usize),

@@ -8,7 +8,7 @@ use kernel_verbs::time::{Instant, sleep_until};
 use kernel_verbs::{Context, Error, Port, QueuePair, RC, stop_requested};
 
 use crate::failure::{Result, fail};
-use crate::line::{SETUP_TIMEOUT, until_stopped};
+use crate::timeouts::{SETUP_TIMEOUT, until_stopped};
 use crate::{Role, SERVER_NAME, Settings};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -16,16 +16,16 @@ const RETRY_PAUSE: Duration = Duration::from_millis(20);
 pub(crate) type NewQp = kernel_verbs::Result<QueuePair<RC, Init>>;
 pub(crate) type Connected = (QueuePair<RC>, Channel);
 
-pub(crate) struct Manager {
+pub(crate) struct RdmaCm {
     pub context: Context,
     pub port: Port,
-    /// A client has none.
+    /// Only a server has one.
     listener: Option<Listener>,
     server_port: u16,
     awaits_server: bool,
 }
 
-impl Manager {
+impl RdmaCm {
     pub fn new(context: &Context, port: &Port, settings: &Settings) -> Result<Self> {
         let Settings { server_port, awaits_server, qps, role, .. } = *settings;
         // A stock client asks for all its connections at once.
@@ -44,40 +44,49 @@ impl Manager {
         self.listener.is_none()
     }
 
-    /// A server waits for it without end.
+    /// Makes the connection of the control channel. A server waits for its client without a limit.
     pub fn first_connection(
         &self,
         terms: &Terms<'_>,
         new_qp: impl Fn() -> NewQp,
     ) -> Result<Connected> {
         let Some(listener) = &self.listener else {
-            return self.call(terms, new_qp, self.awaits_server);
+            return self.connect(terms, new_qp, self.awaits_server);
         };
         let request = until_stopped(|slice| listener.next_request(slice))?;
-        in_set_up(request.accept(new_qp()?, terms).and_then(|half| half.finish(SETUP_TIMEOUT)))
+        explain(
+            request.accept(new_qp()?, terms).and_then(|handshake| handshake.finish(SETUP_TIMEOUT)),
+        )
     }
 
-    /// A stock server listens anew for these, and may be late.
+    /// Makes a connection for the traffic. A client retries, because a stock server opens a new
+    /// listener for these and may not be ready.
     pub fn further_connection(
         &self,
         terms: &Terms<'_>,
         new_qp: impl Fn() -> NewQp,
     ) -> Result<Connected> {
-        let Some(listener) = &self.listener else { return self.call(terms, new_qp, true) };
-        let request = in_set_up(listener.next_request(SETUP_TIMEOUT))?;
-        in_set_up(request.accept(new_qp()?, terms).and_then(|half| half.finish(SETUP_TIMEOUT)))
+        let Some(listener) = &self.listener else { return self.connect(terms, new_qp, true) };
+        let request = explain(listener.next_request(SETUP_TIMEOUT))?;
+        explain(
+            request.accept(new_qp()?, terms).and_then(|handshake| handshake.finish(SETUP_TIMEOUT)),
+        )
     }
 
     /// Connects two queue pairs of this guest.
-    pub fn join(&self, terms: &Terms<'_>, [caller, callee]: [NewQp; 2]) -> Result<[Connected; 2]> {
+    pub fn connect_pair(
+        &self,
+        terms: &Terms<'_>,
+        [client, server]: [NewQp; 2],
+    ) -> Result<[Connected; 2]> {
         let Some(listener) = &self.listener else { fail!("both ends are here, but none listens") };
         let route = self.context.resolve(SERVER_NAME, self.server_port, SETUP_TIMEOUT)?;
-        let calling = route.connect(caller?, terms)?;
-        let answering = listener.next_request(SETUP_TIMEOUT)?.accept(callee?, terms)?;
-        Ok([calling.finish(SETUP_TIMEOUT)?, answering.finish(SETUP_TIMEOUT)?])
+        let connecting = route.connect(client?, terms)?;
+        let accepting = listener.next_request(SETUP_TIMEOUT)?.accept(server?, terms)?;
+        Ok([connecting.finish(SETUP_TIMEOUT)?, accepting.finish(SETUP_TIMEOUT)?])
     }
 
-    fn call(
+    fn connect(
         &self,
         terms: &Terms<'_>,
         new_qp: impl Fn() -> NewQp,
@@ -85,18 +94,19 @@ impl Manager {
     ) -> Result<Connected> {
         let deadline = Instant::now() + SETUP_TIMEOUT;
         loop {
-            let route = in_set_up(self.context.resolve(SERVER_NAME, self.server_port, deadline))?;
-            match route.connect(new_qp()?, terms).and_then(|half| half.finish(deadline)) {
+            let route = explain(self.context.resolve(SERVER_NAME, self.server_port, deadline))?;
+            match route.connect(new_qp()?, terms).and_then(|handshake| handshake.finish(deadline)) {
                 Err(Error::Connect(ConnectError::NoListener)) if retries && !stop_requested() => {
                     sleep_until(RETRY_PAUSE)
                 }
-                outcome => return in_set_up(outcome),
+                outcome => return explain(outcome),
             }
         }
     }
 }
 
-fn in_set_up<T>(outcome: kernel_verbs::Result<T>) -> Result<T> {
+/// Turns the errors of connecting into advice.
+fn explain<T>(outcome: kernel_verbs::Result<T>) -> Result<T> {
     match outcome {
         Err(Error::TimedOut) => {
             fail!("the peer has not connected for {SETUP_TIMEOUT:?}: give both ends the same flags")

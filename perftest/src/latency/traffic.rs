@@ -8,31 +8,33 @@ use kernel_verbs::{CompletionQueue, Region};
 
 use crate::Verb;
 use crate::bench::Bench;
-use crate::end::{End, InlineBytes, Lane};
+use crate::endpoint::{BenchQp, Endpoint, InlineBytes};
 use crate::failure::Result;
 use crate::pattern::{self, Expected, Pattern};
-use crate::post::{Known, Message, Nothing, RECEIVE, Shape};
-use crate::run::Traffic;
+use crate::post::{General, Message, MessageFormat, RECEIVE, Specialisation};
+use crate::run::TrafficLoop;
 use crate::statistics::Samples;
 
-/// A sample runs from just before a post to just before the next, or to the last answer.
-pub(super) struct Player<'a> {
-    end: &'a End,
-    lane: &'a Lane,
+/// The loop of one end. A sample runs from just before a post to just before the next, or to the last answer.
+pub(super) struct LatencyLoop<'a> {
+    end: &'a Endpoint,
+    qp: &'a BenchQp,
     /// Where the last byte of the peer's WRITE lands. It carries the message's number, modulo 256.
     watched: (&'a Region, usize),
-    shape: Shape,
+    format: MessageFormat,
     pattern: Option<&'a Pattern>,
-    landing_time: Duration,
-    /// Of two ends in one guest, one keeps the time. The samples are here while the window is open.
+    placement_timeout: Duration,
+    /// Where samples go while the window is open. Of two ends in one guest, only one takes them.
     samples: Option<&'a mut Samples>,
+    /// The same store while the window is closed.
     closed_samples: Option<&'a mut Samples>,
     /// The round trips in the window, once it has closed.
     pub counted: u64,
     posted_at: Option<Instant>,
     total: u64,
-    speaks_first: bool,
-    has_the_ball: bool,
+    posts_first: bool,
+    /// The last message has been answered, so the next may be posted.
+    is_our_turn: bool,
     sent: u64,
     answered: u64,
     outstanding: u32,
@@ -43,34 +45,34 @@ pub(super) struct Player<'a> {
     inline: InlineBytes,
 }
 
-impl<'a> Player<'a> {
+impl<'a> LatencyLoop<'a> {
     pub fn new(
         bench: &'a Bench<'_>,
-        end: &'a End,
+        end: &'a Endpoint,
         size: usize,
         samples: Option<&'a mut Samples>,
     ) -> Result<Self> {
-        let (settings, shape, lane) =
-            (&bench.settings, Shape::new(&bench.settings, size), &end.lanes[0]);
+        let (settings, format, qp) =
+            (&bench.settings, MessageFormat::new(&bench.settings, size), &end.qps[0]);
         let total = if settings.iterations == 0 { u64::MAX } else { settings.iterations };
         let receives =
             if settings.verb == Verb::Send { total.min(settings.rx_depth.into()) } else { 0 };
-        end.post_receives::<Nothing>(0, shape, iter::repeat_n(0, receives as usize))?;
-        let speaks_first = settings.speaks_first(end.is_client);
+        end.post_receives::<General>(0, format, iter::repeat_n(0, receives as usize))?;
+        let posts_first = settings.posts_first(end.is_client);
         Ok(Self {
             end,
-            lane,
-            watched: (&lane.exposed.region, lane.exposed.start + size - 1),
-            shape,
+            qp,
+            watched: (&qp.exposed.region, qp.exposed.start + size - 1),
+            format,
             pattern: bench.pattern.as_ref(),
-            landing_time: bench.landing_time(),
+            placement_timeout: bench.placement_timeout(),
             samples: None,
             closed_samples: samples,
             counted: 0,
             posted_at: None,
             total,
-            speaks_first,
-            has_the_ball: speaks_first,
+            posts_first,
+            is_our_turn: posts_first,
             sent: 0,
             answered: 0,
             outstanding: 0,
@@ -83,84 +85,86 @@ impl<'a> Player<'a> {
     }
 
     #[inline(always)]
-    fn write_has_landed(&self) -> bool {
+    fn write_has_arrived(&self) -> bool {
         self.watched.0.load_u8(self.watched.1) == (self.answered + 1) as u8
             && self.answered < self.total
     }
 
-    /// Takes one completion, and says whether it is the answer.
+    /// Takes a completion, if there is one, and returns whether it is the answer to our message.
     #[inline(always)]
-    fn poll(&mut self, shape: Shape) -> Result<Option<bool>> {
-        let mut news = None;
+    fn poll(&mut self, format: MessageFormat) -> Result<Option<bool>> {
+        let mut is_answer = None;
         self.end.cq.poll_each(
             1,
             #[inline(always)]
             |completion| {
                 let completion = completion.check()?;
-                if shape.verb == Verb::Send && completion.id & RECEIVE != 0 {
-                    news = Some(true);
-                    return shape.check_length(&completion);
+                if format.verb == Verb::Send && completion.id & RECEIVE != 0 {
+                    is_answer = Some(true);
+                    return format.check_length(&completion);
                 }
                 self.outstanding -= 1;
-                news = Some(matches!(shape.verb, Verb::Read | Verb::Atomic));
+                is_answer = Some(matches!(format.verb, Verb::Read | Verb::Atomic));
                 Ok(())
             },
         )?;
-        Ok(news)
+        Ok(is_answer)
     }
 
     #[inline(always)]
-    fn take_answer<K: Known>(&mut self) -> Result<()> {
-        if let Some(pattern) = self.pattern.filter(|_| !K::IS_PLAIN) {
+    fn take_answer<S: Specialisation>(&mut self) -> Result<()> {
+        if let Some(pattern) = self.pattern.filter(|_| !S::IS_BASIC) {
             self.verify(pattern)?;
         }
         self.answered += 1;
-        self.has_the_ball = true;
-        if self.answered == self.total || !K::IS_PLAIN && !self.gap.is_zero() {
+        self.is_our_turn = true;
+        if self.answered == self.total || !S::IS_BASIC && !self.gap.is_zero() {
             self.end_sample();
         }
         Ok(())
     }
 
-    /// Ends a sample that no post follows at once. The end that speaks first makes the pauses, and
-    /// they count at neither.
+    /// Ends a sample that no post follows at once: the last one, or any with `--latency_gap`. The
+    /// end that posts first makes the pause, and the other takes it out of its sample.
     #[cold]
     fn end_sample(&mut self) {
         let now = Instant::now();
-        let pause = if self.speaks_first { Duration::ZERO } else { self.gap };
+        let pause = if self.posts_first { Duration::ZERO } else { self.gap };
         if let (Some(posted_at), Some(samples)) = (self.posted_at.take(), &mut self.samples) {
             samples.record(now.ticks().saturating_sub((posted_at + pause).ticks()));
         }
-        self.has_the_ball = self.sent < self.total;
-        self.paused_until = (self.speaks_first && self.has_the_ball).then(|| now + self.gap);
+        self.is_our_turn = self.sent < self.total;
+        self.paused_until = (self.posts_first && self.is_our_turn).then(|| now + self.gap);
     }
 
     #[inline(never)]
     fn verify(&self, pattern: &Pattern) -> Result<()> {
-        let (lane, Shape { verb, size, header, .. }, number) =
-            (self.lane, self.shape, self.answered);
+        let (qp, MessageFormat { verb, size, header, .. }, number) =
+            (self.qp, self.format, self.answered);
         let (area, length, grace) = match verb {
             Verb::Atomic => {
-                return pattern::check_atomic(
-                    lane.local.region.load_u64(lane.local.start),
-                    0,
-                    number,
-                );
+                return pattern::check_atomic(qp.local.region.load_u64(qp.local.start), 0, number);
             }
-            Verb::Read => (&lane.local, size, Duration::ZERO),
-            Verb::Send => (&lane.exposed, size, Duration::ZERO),
-            Verb::Write => (&lane.exposed, size - 1, self.landing_time),
+            Verb::Read => (&qp.local, size, Duration::ZERO),
+            Verb::Send => (&qp.exposed, size, Duration::ZERO),
+            Verb::Write => (&qp.exposed, size - 1, self.placement_timeout),
         };
         pattern.check(
-            Expected { region: &area.region, offset: area.start + header, length, lane: 0, number },
+            Expected {
+                region: &area.region,
+                offset: area.start + header,
+                length,
+                qp_index: 0,
+                number,
+            },
             grace,
         )
     }
 
     #[inline(never)]
     fn verified_message(&mut self, pattern: &Pattern) -> Message {
-        let (Shape { verb, size, inline, .. }, number) = (self.shape, self.sent);
-        let (shift, local) = (pattern::shift(0, number), &self.lane.local);
+        let (MessageFormat { verb, size, inline, .. }, number) = (self.format, self.sent);
+        let (shift, local) = (pattern::shift(0, number), &self.qp.local);
         match verb {
             // Its last byte changes, so it cannot be sent from the pattern itself.
             Verb::Write if inline => {
@@ -175,27 +179,26 @@ impl<'a> Player<'a> {
     }
 
     #[inline(always)]
-    fn post<K: Known>(&mut self, shape: Shape) -> Result<()> {
+    fn post<S: Specialisation>(&mut self, format: MessageFormat) -> Result<()> {
         let now = self.samples.is_some().then(Instant::now);
-        let pattern = self.pattern.filter(|_| !K::IS_PLAIN);
+        let pattern = self.pattern.filter(|_| !S::IS_BASIC);
         let message = pattern.map_or(Message::default(), |pattern| self.verified_message(pattern));
-        let (number, lane) = (self.sent, self.lane);
-        match (shape.verb, shape.inline) {
-            (Verb::Write, true) => self.inline[shape.size - 1] = (number + 1) as u8,
+        let (number, qp) = (self.sent, self.qp);
+        match (format.verb, format.inline) {
+            (Verb::Write, true) => self.inline[format.size - 1] = (number + 1) as u8,
             (Verb::Write, false) => {
-                lane.local.region.store_u8(lane.local.start + shape.size - 1, (number + 1) as u8)
+                qp.local.region.store_u8(qp.local.start + format.size - 1, (number + 1) as u8)
             }
             _ => {}
         }
-        lane.post::<K>(
-            shape,
+        qp.post::<S>(
+            format,
             &self.inline,
             1,
             #[inline(always)]
             || Message { number, signalled: true, ..message },
         )?;
-        (self.sent, self.outstanding, self.has_the_ball) =
-            (number + 1, self.outstanding + 1, false);
+        (self.sent, self.outstanding, self.is_our_turn) = (number + 1, self.outstanding + 1, false);
         if let (Some(now), Some(samples)) = (now, &mut self.samples)
             && let Some(before) = self.posted_at.replace(now)
         {
@@ -205,10 +208,10 @@ impl<'a> Player<'a> {
     }
 
     #[inline(always)]
-    fn may_post<K: Known>(&mut self) -> bool {
-        if !self.has_the_ball || self.outstanding == self.depth {
+    fn may_post<S: Specialisation>(&mut self) -> bool {
+        if !self.is_our_turn || self.outstanding == self.depth {
             return false;
-        } else if K::IS_PLAIN {
+        } else if S::IS_BASIC {
             return true;
         }
         self.paused_until = self.paused_until.filter(|&until| Instant::now() < until);
@@ -216,46 +219,46 @@ impl<'a> Player<'a> {
     }
 
     #[inline(always)]
-    fn replace_receive<K: Known>(&mut self, shape: Shape) -> Result<()> {
+    fn replace_receive<S: Specialisation>(&mut self, format: MessageFormat) -> Result<()> {
         if self.receives_posted < self.total {
             self.receives_posted += 1;
-            self.end.post_receives::<K>(0, shape, iter::once(0))?;
+            self.end.post_receives::<S>(0, format, iter::once(0))?;
         }
         Ok(())
     }
 }
 
-impl Traffic for Player<'_> {
+impl TrafficLoop for LatencyLoop<'_> {
     #[inline(always)]
-    fn step<K: Known>(&mut self) -> Result<bool> {
-        let shape = self.shape.given::<K>();
-        let news = match shape.verb {
-            Verb::Write if self.write_has_landed() => Some(true),
+    fn step<S: Specialisation>(&mut self) -> Result<bool> {
+        let format = self.format.specialised::<S>();
+        let is_answer = match format.verb {
+            Verb::Write if self.write_has_arrived() => Some(true),
             Verb::Write if self.outstanding == 0 => None,
-            _ => self.poll(shape)?,
+            _ => self.poll(format)?,
         };
         let mut owes_receive = false;
-        if news == Some(true) {
-            self.take_answer::<K>()?;
-            owes_receive = shape.verb == Verb::Send;
+        if is_answer == Some(true) {
+            self.take_answer::<S>()?;
+            owes_receive = format.verb == Verb::Send;
         }
-        // The answer goes first, unless its own answer would find no receive.
+        // The receive is reposted after the reply, unless no other receive is left for the next message.
         if owes_receive && self.receives_posted == self.answered {
             core::hint::cold_path();
-            owes_receive = self.replace_receive::<K>(shape).map(|()| false)?;
+            owes_receive = self.replace_receive::<S>(format).map(|()| false)?;
         }
-        let posts = self.may_post::<K>();
+        let posts = self.may_post::<S>();
         if posts {
-            self.post::<K>(shape)?;
+            self.post::<S>(format)?;
         }
         if owes_receive {
-            self.replace_receive::<K>(shape)?;
+            self.replace_receive::<S>(format)?;
         }
-        Ok(posts || news.is_some())
+        Ok(posts || is_answer.is_some())
     }
 
-    fn shape(&self) -> Shape {
-        self.shape
+    fn format(&self) -> MessageFormat {
+        self.format
     }
 
     fn is_done(&self) -> bool {
