@@ -6,5 +6,5 @@ hermit_app::entry!(main);
 
 fn main() -> Result<(), perftest::Failure> {
     let settings = hermit_app::args().next().unwrap_or_default();
-    perftest::measure_bandwidth(settings, &mut |record| hermit_app::stdout().write_bytes(record))
+    bench_bw::run(settings, &mut |record| hermit_app::stdout().write_bytes(record))
 }

@@ -24,8 +24,10 @@ const PLACEMENT_TIMEOUT: Duration = Duration::from_secs(2);
 type Output<'a> = &'a mut dyn FnMut(&[u8]);
 
 /// What the ends of one guest share.
-pub(crate) struct Bench<'a> {
+pub struct Bench<'a> {
+    /// The settings, with the MTU and the size that the peer allows.
     pub settings: Settings,
+    /// The open device.
     pub context: Context,
     /// Absent if both ends are here.
     pub peer: Option<Peer>,
@@ -34,7 +36,9 @@ pub(crate) struct Bench<'a> {
     out: core::cell::RefCell<Output<'a>>,
 }
 
-pub(crate) fn run(
+/// Connects the ends that the encoded `settings` describe, and has `measure` run their traffic.
+/// The report's records go to `out`.
+pub fn run(
     settings: &str,
     out: &mut dyn FnMut(&[u8]),
     measure: impl FnOnce(&Bench<'_>, &[Endpoint]) -> Result<()>,
@@ -60,6 +64,7 @@ pub(crate) fn run(
 }
 
 impl Bench<'_> {
+    /// Sends `records` to the host.
     pub fn report(&self, records: impl IntoIterator<Item = Record>) {
         let mut bytes = Vec::new();
         for record in records {
@@ -195,6 +200,7 @@ impl Bench<'_> {
         Ok(())
     }
 
+    /// Whether the other end is stock perftest.
     pub fn has_stock_peer(&self) -> bool {
         self.peer.as_ref().is_some_and(|peer| peer.is_stock)
     }
@@ -214,12 +220,14 @@ impl Bench<'_> {
         }
     }
 
+    /// Waits for the peer to finish too.
     pub fn close(&self, end: &Endpoint) -> Result<()> {
         self.barrier(end)?;
         self.peer.iter().for_each(Peer::close);
         Ok(())
     }
 
+    /// How long the bytes of a WRITE may still be arriving after its last byte or its completion.
     pub fn placement_timeout(&self) -> Duration {
         let ordered = self.context.device().features.contains(DeviceFeatures::LAST_BYTE_LAST);
         if ordered { Duration::ZERO } else { PLACEMENT_TIMEOUT }

@@ -15,12 +15,17 @@ use crate::{Key, MAX_INLINE, Settings, Transport, Verb};
 
 pub(crate) const QKEY: u32 = 0x1111_1111;
 
-pub(crate) type InlineBytes = [u8; MAX_INLINE as usize + SHIFTS];
+/// Room for the longest inline message, at any offset of the `--verify` pattern.
+pub type InlineBytes = [u8; MAX_INLINE as usize + SHIFTS];
 
-pub(crate) struct Endpoint {
+/// One end, connected and ready for traffic.
+pub struct Endpoint {
+    /// Whether it is the client of the traffic, which `--reversed` makes the server.
     pub is_client: bool,
+    /// Takes all its completions.
     pub cq: CompletionQueue,
-    pub srq: Option<SharedReceiveQueue>,
+    pub(crate) srq: Option<SharedReceiveQueue>,
+    /// Its QPs.
     pub qps: Vec<BenchQp>,
     /// What inline messages are taken from, in place of a QP's local area.
     pub inline: InlineBytes,
@@ -33,14 +38,15 @@ pub(crate) struct Endpoint {
 }
 
 /// One QP with its memory.
-pub(crate) struct BenchQp {
-    pub qp: AnyQp,
+pub struct BenchQp {
+    pub(crate) qp: AnyQp,
     /// What it sends and writes, and where its READs and atomics land.
     pub local: Area,
     /// What the peer reads and writes, and where receives land.
     pub exposed: Area,
+    /// The key that the peer got for this QP.
     pub ours: Key,
-    pub theirs: Key,
+    pub(crate) theirs: Key,
 }
 
 pub(crate) enum AnyQp {
@@ -49,9 +55,12 @@ pub(crate) enum AnyQp {
     Ud(QueuePair<UD>, AddressHandle, u32),
 }
 
+/// One QP's part of a memory region.
 #[derive(Clone)]
-pub(crate) struct Area {
+pub struct Area {
+    /// The region, which the QPs share unless `--mr_per_qp` is given.
     pub region: Rc<Region>,
+    /// Where the part starts in the region.
     pub start: usize,
 }
 

@@ -9,7 +9,8 @@ use alloc::string::{String, ToString};
 #[allow(clippy::box_collection)]
 pub struct Failure(Box<String>);
 
-pub(crate) type Result<T, E = Failure> = core::result::Result<T, E>;
+/// The outcome of a step of a benchmark.
+pub type Result<T, E = Failure> = core::result::Result<T, E>;
 
 impl Failure {
     #[cold]
@@ -37,7 +38,8 @@ macro_rules! fail {
 }
 pub(crate) use fail;
 
-/// After Ctrl-C the peer may be gone, and that must not lose what was measured.
-pub(crate) fn unless_stopped(outcome: Result<()>) -> Result<()> {
+/// Ignores a failure after Ctrl-C. The peer may be gone by then, and the results must still be
+/// reported.
+pub fn unless_stopped(outcome: Result<()>) -> Result<()> {
     if kernel_verbs::stop_requested() { Ok(()) } else { outcome }
 }

@@ -1,51 +1,39 @@
-//! perftest's benchmarks on `kernel-verbs`.
+//! What the latency and bandwidth benchmarks share in the guest. Their loops are in `bench-lat` and
+//! `bench-bw`.
 //!
-//! The launcher turns flags into [`Settings`], and an image answers with [`report`] records.
+//! The host turns flags into [`Settings`], and an image answers with [`report`] records. As in
+//! perftest, a run has two ends, the client and the server. A guest holds one of them or both.
 //!
 //! | to follow | read |
 //! |---|---|
-//! | the order of a run, which is stock perftest's | `bench`, then `latency` or `bandwidth` |
-//! | what is said to the peer | `peer`, `key`, and `line` for how it travels |
-//! | connecting with `-R` | `manager` |
-//! | one end's verbs | `end`, `post` |
-//! | waiting, and the measured window | `run` |
-//! | the figures | `statistics` |
+//! | the set-up, in stock perftest's order | [`bench`](mod@bench) |
+//! | the protocol with a remote peer | [`peer`] and `key`, and `control` for what carries it |
+//! | connecting with `-R` | `rdma_cm` |
+//! | one end's verbs | [`endpoint`], [`post`] |
+//! | waiting, and the measured window | [`run`] |
+//! | the payloads of `--verify` | [`pattern`] |
 #![no_std]
 
 extern crate alloc;
 
-mod bandwidth;
-mod bench;
+pub mod bench;
 mod control;
-mod endpoint;
+pub mod endpoint;
 mod failure;
 mod key;
-mod latency;
-mod pattern;
-mod peer;
+pub mod pattern;
+pub mod peer;
 mod placement;
-mod post;
+pub mod post;
 mod rdma_cm;
 pub mod report;
-mod run;
+pub mod run;
 mod settings;
-mod statistics;
 mod timeouts;
 
-pub use failure::Failure;
+pub use failure::{Failure, Result, unless_stopped};
 pub use key::Key;
 pub use settings::{
-    AtomicKind, ISOLATED_DEVICE, Kind, MAX_INLINE, MAX_SIZE, Role, SERVER_NAME, Settings,
-    Transport, Verb,
+    AtomicKind, CACHE_LINE, CYCLE_BYTES, EXACT_SAMPLES, HISTOGRAM_BYTES, ISOLATED_DEVICE, Kind,
+    MAX_INLINE, MAX_SIZE, Role, SERVER_NAME, Settings, Transport, Verb, kept_samples,
 };
-pub use statistics::EXACT_SAMPLES;
-
-/// Runs the latency benchmark that the encoded `settings` describe, and writes its records to `out`.
-pub fn measure_latency(settings: &str, out: &mut dyn FnMut(&[u8])) -> Result<(), Failure> {
-    bench::run(settings, out, latency::measure)
-}
-
-/// Runs the bandwidth benchmark that the encoded `settings` describe, and writes its records to `out`.
-pub fn measure_bandwidth(settings: &str, out: &mut dyn FnMut(&[u8])) -> Result<(), Failure> {
-    bench::run(settings, out, bandwidth::measure)
-}

@@ -13,29 +13,35 @@ use crate::failure::{Result, fail};
 pub(crate) const SHIFTS: usize = 1021;
 const CHUNK_BYTES: usize = 4096;
 
-pub(crate) struct Pattern {
+/// The random sequence.
+pub struct Pattern {
     bytes: Vec<u8>,
 }
 
 /// Where message `number` of the QP `qp_index` starts.
 #[inline(always)]
-pub(crate) fn shift(qp_index: usize, number: u64) -> usize {
+pub fn shift(qp_index: usize, number: u64) -> usize {
     ((number * 8 + qp_index as u64 * 97) % SHIFTS as u64) as usize
 }
 
 /// Where a message should be.
 #[derive(Clone, Copy)]
-pub(crate) struct Expected<'a> {
+pub struct Expected<'a> {
+    /// The memory that it went to.
     pub region: &'a Region,
+    /// Where it starts there.
     pub offset: usize,
+    /// How many of its bytes to compare.
     pub length: usize,
+    /// Which QP carried it.
     pub qp_index: usize,
+    /// How many messages that QP had carried before.
     pub number: u64,
 }
 
 impl Pattern {
     /// For messages of up to `size` bytes.
-    pub fn new(size: usize) -> Self {
+    pub(crate) fn new(size: usize) -> Self {
         let mut bytes = alloc::vec![0; (size + SHIFTS).next_multiple_of(8)];
         let mut state = 0x756e_6976_6572_6273_u64;
         for word in bytes.as_chunks_mut().0 {
@@ -48,10 +54,11 @@ impl Pattern {
         Self { bytes }
     }
 
-    pub fn bytes(&self) -> &[u8] {
+    pub(crate) fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
+    /// The payload of message `number` of the QP `qp_index`.
     pub fn message(&self, qp_index: usize, number: u64, length: usize) -> &[u8] {
         &self.bytes[shift(qp_index, number)..][..length]
     }
@@ -89,7 +96,7 @@ impl Pattern {
 }
 
 /// Each atomic adds one to its QP's word, so it finds its own number there.
-pub(crate) fn check_atomic(found: u64, qp_index: usize, number: u64) -> Result<()> {
+pub fn check_atomic(found: u64, qp_index: usize, number: u64) -> Result<()> {
     if found != number {
         fail!("--verify: atomic {number} on QP {qp_index} found {found:#x}, not {number:#x}");
     }

@@ -22,24 +22,29 @@ use crate::{Key, Settings};
 const VERSION: &[u8; 16] = b"6.06\0univerbs 1\0";
 const OLDEST_STOCK_VERSION: f64 = 5.7;
 
-pub(crate) struct Peer {
+/// The remote end.
+pub struct Peer {
     channel: ControlChannel,
+    /// Whether it is stock perftest.
     pub is_stock: bool,
     with_gid: bool,
     /// The traffic has begun, so the peer may take any time to reach its next step.
-    pub is_running: bool,
+    pub(crate) is_running: bool,
 }
 
 /// A bandwidth report.
-pub(crate) struct Summary {
+pub struct Summary {
+    /// The message size.
     pub bytes: u64,
+    /// Messages in the measured window.
     pub iterations: u64,
+    /// Their rates.
     pub rates: Rates,
 }
 
 impl Peer {
     /// Exchanges versions with the peer, and lowers the MTU in `settings` to the peer's.
-    pub fn handshake(
+    pub(crate) fn handshake(
         channel: ControlChannel,
         settings: &mut Settings,
         with_gid: bool,
@@ -118,11 +123,11 @@ impl Peer {
         Ok(())
     }
 
-    pub fn has_left(&self) -> bool {
+    pub(crate) fn has_left(&self) -> bool {
         self.channel.peer_has_left()
     }
 
-    pub fn exchange<const N: usize>(&self, mut record: [u8; N]) -> Result<[u8; N]> {
+    pub(crate) fn exchange<const N: usize>(&self, mut record: [u8; N]) -> Result<[u8; N]> {
         self.exchange_in_place(&mut record).map(|()| record)
     }
 
@@ -168,7 +173,7 @@ impl Peer {
         }
     }
 
-    pub fn exchange_key(&self, ours: &Key) -> Result<Key> {
+    pub(crate) fn exchange_key(&self, ours: &Key) -> Result<Key> {
         if matches!(self.channel, ControlChannel::RdmaCm(_)) {
             let mut record = BinaryKey::from(*ours);
             return self.exchange_in_place(record.as_mut_bytes()).map(|()| record.into());
@@ -198,7 +203,7 @@ impl Peer {
         Ok(Summary { bytes, iterations, rates: Rates { peak, average: rate } })
     }
 
-    pub fn close(&self) {
+    pub(crate) fn close(&self) {
         if self.is_stock {
             self.channel.linger();
         }

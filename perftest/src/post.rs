@@ -7,25 +7,31 @@ use crate::failure::{Failure, fail};
 use crate::{AtomicKind, Settings, Verb};
 
 /// Marks the identifiers of receives.
-pub(crate) const RECEIVE: u64 = 1 << 63;
+pub const RECEIVE: u64 = 1 << 63;
 
 /// What all messages of one size have in common.
 #[derive(Clone, Copy)]
-pub(crate) struct MessageFormat {
+pub struct MessageFormat {
+    /// The operation.
     pub verb: Verb,
+    /// Bytes of payload.
     pub size: usize,
+    /// Whether they are sent inline.
     pub inline: bool,
+    /// Bytes that a receive gets before the payload: the GRH, on UD.
     pub header: usize,
     is_compare_swap: bool,
 }
 
 impl MessageFormat {
+    /// The format of messages of `size` bytes.
     pub fn new(settings: &Settings, size: usize) -> Self {
         let (inline, is_compare_swap) =
             (size <= settings.inline_size as usize, settings.atomic == AtomicKind::CompareSwap);
         Self { verb: settings.verb, size, inline, header: settings.header_bytes(), is_compare_swap }
     }
 
+    /// Fails unless the `received` message has this size.
     #[inline(always)]
     pub fn check_length(&self, received: &WorkCompletion) -> Result<(), Failure> {
         if received.byte_len as usize != self.header + self.size {
@@ -51,16 +57,16 @@ impl MessageFormat {
 /// The settings that a copy of a traffic loop has as constants. Under emulation each test of a
 /// setting costs nanoseconds, so the loops are compiled once for each of the common runs, much as
 /// perftest has a program for each verb. All copies make the same calls to the library.
-pub(crate) trait Specialisation {
+pub trait Specialisation {
     /// The verb and whether it is sent inline, if the loop is only for runs that are
-    /// [`Settings::is_basic`].
+    /// basic: on RC, with no checking, pausing, shared receive queue or compare-and-swap.
     const FIXED: Option<(Verb, bool)>;
     /// Whether the loop may leave out what those runs never do.
     const IS_BASIC: bool = Self::FIXED.is_some();
 }
 
 /// The loop for any settings.
-pub(crate) enum General {}
+pub enum General {}
 
 impl Specialisation for General {
     const FIXED: Option<(Verb, bool)> = None;
@@ -74,8 +80,10 @@ impl<const VERB: u8, const INLINE: bool> Specialisation for Specialised<VERB, IN
         Some(([Verb::Send, Verb::Write, Verb::Read, Verb::Atomic][VERB as usize], INLINE));
 }
 
+/// What differs from one message to the next.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Message {
+pub struct Message {
+    /// Its work request identifier.
     pub id: u64,
     /// Its offset in the local area.
     pub local: usize,
@@ -83,6 +91,7 @@ pub(crate) struct Message {
     pub remote: usize,
     /// What an atomic expects to find.
     pub number: u64,
+    /// Whether it gets a completion.
     pub signalled: bool,
 }
 
@@ -195,6 +204,6 @@ impl Endpoint {
 
 /// The index of a receive's QP and its offset in the exposed area, from its identifier.
 #[inline(always)]
-pub(crate) fn decode_receive_id(id: u64) -> (usize, usize) {
+pub fn decode_receive_id(id: u64) -> (usize, usize) {
     (((id & !RECEIVE) >> 32) as usize, id as u32 as usize)
 }

@@ -29,11 +29,14 @@ const ROUNDS_PER_BURST: u32 = 1024;
 const IDLE_ROUNDS: u32 = 24;
 
 /// The traffic of one end.
-pub(crate) trait TrafficLoop {
+pub trait TrafficLoop {
     /// Posts and polls without waiting. Returns whether it made any progress.
     fn step<S: Specialisation>(&mut self) -> Result<bool>;
+    /// The format of its messages.
     fn format(&self) -> MessageFormat;
+    /// Whether all its messages have completed.
     fn is_done(&self) -> bool;
+    /// The queue to sleep on, with `--events`.
     fn cq(&self) -> &CompletionQueue;
     /// When it wants to post next, if it is holding back.
     fn paused_until(&self) -> Option<Instant>;
@@ -52,7 +55,7 @@ enum Phase {
 }
 
 /// Runs the traffic of one message size, and times its measured window.
-pub(crate) struct Run<'a, 'b> {
+pub struct Run<'a, 'b> {
     bench: &'a Bench<'b>,
     phase: Phase,
     /// When the phase ends, in a timed run.
@@ -64,6 +67,7 @@ pub(crate) struct Run<'a, 'b> {
 }
 
 impl<'a, 'b> Run<'a, 'b> {
+    /// `pause` is the longest that the settings make the traffic pause.
     pub fn new(bench: &'a Bench<'b>, pause: Duration) -> Self {
         Self {
             bench,
@@ -94,6 +98,7 @@ impl<'a, 'b> Run<'a, 'b> {
         self.window.take()
     }
 
+    /// Whether the time is up, or the user has pressed Ctrl-C.
     pub fn is_over(&self) -> bool {
         self.phase == Phase::Over || stop_requested()
     }

@@ -20,10 +20,21 @@ pub const SERVER_NAME: &str = "server";
 pub const ISOLATED_DEVICE: &str = "this soft0 belongs to one command, and reaches no other: pick an HCA with -d, \
     or start `univerbs proxy` and give both ends --proxy";
 /// Small messages step through this much memory, as perftest's do.
-pub(crate) const CYCLE_BYTES: usize = 4096;
-pub(crate) const CACHE_LINE: usize = 64;
+pub const CYCLE_BYTES: usize = 4096;
+/// Small messages lie this far apart.
+pub const CACHE_LINE: usize = 64;
 /// `--verify` gives each message in flight its own buffer, in about this much memory.
 const VERIFIED_BYTES: usize = 1 << 20;
+
+/// Up to this many latency samples are kept. Beyond that, percentiles come from a histogram.
+pub const EXACT_SAMPLES: usize = 1 << 20;
+/// The memory that the histogram may take.
+pub const HISTOGRAM_BYTES: usize = 440 << 10;
+
+/// How many latency samples a run of `iterations` keeps. A timed run has zero `iterations`.
+pub fn kept_samples(iterations: u64) -> usize {
+    if iterations == 0 { EXACT_SAMPLES } else { iterations.min(EXACT_SAMPLES as u64) as usize }
+}
 
 macro_rules! choices {
     ($($(#[$meta:meta])* $name:ident { $($variant:ident = $text:literal),* })*) => {$(
@@ -168,12 +179,12 @@ impl Settings {
     }
 
     /// Whether an end makes the first post. That is the client, except in `lat write`.
-    pub(crate) fn posts_first(&self, client: bool) -> bool {
+    pub fn posts_first(&self, client: bool) -> bool {
         client != (self.kind == Kind::Latency && self.verb == Verb::Write)
     }
 
     /// Whether an end posts to its send queues. Its peer is then a target.
-    pub(crate) fn initiates(&self, client: bool) -> bool {
+    pub fn initiates(&self, client: bool) -> bool {
         client || self.bidirectional || self.is_ping_pong()
     }
 
@@ -182,7 +193,7 @@ impl Settings {
     }
 
     /// The size of each QP's local area, and of the one that it exposes.
-    pub(crate) fn area_bytes(&self) -> usize {
+    pub fn area_bytes(&self) -> usize {
         let message = self.size as usize + self.header_bytes();
         let verified = (message + SHIFTS).max(VERIFIED_BYTES / self.qps as usize);
         if self.verify { verified } else { message }.next_multiple_of(CYCLE_BYTES)
@@ -209,7 +220,7 @@ impl Settings {
         let queues =
             u64::from(self.qps) * self.clients().len() as u64 * (pages(self.tx_depth) + receives);
         let samples = if self.kind == Kind::Latency {
-            crate::statistics::heap_bytes(self.iterations)
+            (kept_samples(self.iterations) * size_of::<u64>() + HISTOGRAM_BYTES) as u64
         } else {
             0
         };

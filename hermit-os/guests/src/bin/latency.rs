@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 fn main() -> ExitCode {
     let settings = std::env::args().nth(1).unwrap_or_default();
-    let measure = |()| perftest::measure_latency(&settings, &mut kernel_verbs_hermit::write_raw);
+    let measure = |()| bench_lat::run(&settings, &mut kernel_verbs_hermit::write_raw);
     match kernel_verbs_hermit::attach().map_err(Into::into).and_then(measure) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {

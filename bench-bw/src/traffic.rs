@@ -8,16 +8,16 @@ use core::time::Duration;
 use hashbrown::HashMap;
 use kernel_verbs::time::{Instant, ticks_per_second};
 use kernel_verbs::{Completion, CompletionQueue};
+use perftest::Result;
+use perftest::bench::Bench;
+use perftest::endpoint::{Area, Endpoint};
+use perftest::pattern::{self, Expected};
+use perftest::post::{General, Message, MessageFormat, RECEIVE, Specialisation, decode_receive_id};
+use perftest::run::TrafficLoop;
+use perftest::{CACHE_LINE, CYCLE_BYTES};
+use perftest::{Settings, Verb};
 
-use crate::bench::Bench;
-use crate::endpoint::Endpoint;
-use crate::failure::Result;
-use crate::pattern::{self, Expected};
-use crate::post::{General, Message, MessageFormat, RECEIVE, Specialisation, decode_receive_id};
-use crate::run::TrafficLoop;
-use crate::settings::{CACHE_LINE, CYCLE_BYTES};
-use crate::statistics::Peak;
-use crate::{Settings, Verb};
+use crate::peak::Peak;
 
 const COMPLETIONS_PER_POLL: usize = 64;
 /// A send's identifier has its QP's index in this many low bits, and the QP's count of posts above.
@@ -26,7 +26,7 @@ const QP_INDEX_BITS: u32 = 14;
 const WINDOWS_PER_STRETCH: u64 = 4;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Measured {
+pub(crate) struct Measured {
     pub messages: u64,
     /// In messages per second.
     pub peak: Option<f64>,
@@ -52,7 +52,7 @@ struct Counts {
     receives: u64,
 }
 
-pub(super) struct BandwidthLoop<'a> {
+pub(crate) struct BandwidthLoop<'a> {
     settings: &'a Settings,
     pattern: Option<&'a pattern::Pattern>,
     placement_timeout: Duration,
@@ -199,7 +199,7 @@ impl<'a> BandwidthLoop<'a> {
         let Some(pattern) = self.pattern else { return Ok(()) };
         for (index, qp) in self.end.qps.iter().enumerate() {
             for (number, offset) in self.round.clone().zip((0..).step_by(self.stride)) {
-                let expected = |area: &'a crate::endpoint::Area| Expected {
+                let expected = |area: &'a Area| Expected {
                     region: &area.region,
                     offset: area.start + offset,
                     length: self.format.size,

@@ -1,25 +1,33 @@
-//! Latency: the order of a run, and its rows.
+//! The latency benchmarks. This file has the order of a run, which is stock perftest's, and its
+//! rows. `traffic` has the loop.
+#![no_std]
 
+extern crate alloc;
+
+mod statistics;
 mod traffic;
 
 use alloc::vec::Vec;
-
 use core::time::Duration;
 
 use kernel_verbs::stop_requested;
 use kernel_verbs::time::ticks_per_second;
+use perftest::Verb;
+use perftest::bench::Bench;
+use perftest::endpoint::Endpoint;
+use perftest::report::{LatencyRow, Record, Window};
+use perftest::run::Run;
+use perftest::{Result, unless_stopped};
 
-use self::traffic::LatencyLoop;
-use crate::Verb;
-use crate::bench::Bench;
-use crate::endpoint::Endpoint;
-use crate::failure::{Result, unless_stopped};
-
-use crate::report::{LatencyRow, Record, Window};
-use crate::run::Run;
 use crate::statistics::Samples;
+use crate::traffic::LatencyLoop;
 
-pub(crate) fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
+/// Runs the benchmark that the encoded `settings` describe, and writes its records to `out`.
+pub fn run(settings: &str, out: &mut dyn FnMut(&[u8])) -> Result<()> {
+    perftest::bench::run(settings, out, measure)
+}
+
+fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
     let settings = &bench.settings;
     let passive = !ends.iter().any(|end| settings.initiates(end.is_client));
     let mut samples = Samples::new(if passive { 1 } else { settings.iterations });

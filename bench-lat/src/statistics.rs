@@ -1,21 +1,13 @@
-//! The figures of a run, from clock ticks, in bounded memory. `docs/benchmarks.md` defines them.
+//! The latency figures of a run, from clock ticks, in bounded memory. `docs/benchmarks.md` defines them.
 
 use alloc::vec;
 use alloc::vec::Vec;
 
-/// Up to this many samples are kept. Beyond that, percentiles come from a histogram.
-pub const EXACT_SAMPLES: usize = 1 << 20;
+use perftest::{EXACT_SAMPLES, kept_samples};
+
 /// Each power of two has this many buckets, so a percentile is within 0.05%.
 const PRECISION_BITS: u32 = 10;
 const BUCKETS: usize = ((u64::BITS - PRECISION_BITS + 1) as usize) << PRECISION_BITS;
-
-fn kept_samples(expected: u64) -> usize {
-    if expected == 0 { EXACT_SAMPLES } else { expected.min(EXACT_SAMPLES as u64) as usize }
-}
-
-pub(crate) fn heap_bytes(expected: u64) -> u64 {
-    ((kept_samples(expected) + BUCKETS) * size_of::<u64>()) as u64
-}
 
 /// In ticks.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,6 +55,7 @@ impl Moments {
 /// Every sample counts: none is dropped.
 pub(crate) struct Samples {
     kept: Vec<u64>,
+    /// The samples that did not fit in `kept`. They are counted in `buckets` too.
     beyond: Moments,
     buckets: Vec<u64>,
 }
@@ -93,7 +86,7 @@ impl Samples {
         }
     }
 
-    /// In the order of their taking, until [`distribution`](Self::distribution) sorts them.
+    /// The samples in the order in which they were taken, until [`distribution`](Self::distribution) sorts them.
     pub fn kept(&self) -> &[u64] {
         &self.kept
     }
@@ -146,47 +139,10 @@ fn middle_of(bucket: usize) -> u64 {
     (((bucket - (shift << PRECISION_BITS)) as u64) << shift) + (1 << shift >> 1)
 }
 
-/// `core` has one only for integers.
+/// `core` has a square root only for integers.
 fn square_root(value: f64) -> f64 {
     const SCALE: f64 = (1 << 16) as f64;
     ((value * SCALE * SCALE) as u128).isqrt() as f64 / SCALE
-}
-
-/// The best rate over consecutive stretches of a run, each timed from a post to a completion.
-pub(crate) struct Peak {
-    span: u64,
-    /// When the present stretch began, and how many messages had been posted before it.
-    stretch: Option<(u64, u64)>,
-    messages_per_tick: f64,
-}
-
-impl Peak {
-    /// A stretch holds at least `span` messages.
-    pub fn new(span: u64) -> Self {
-        Self { span, stretch: None, messages_per_tick: 0.0 }
-    }
-
-    #[inline(always)]
-    pub fn before_post(&mut self, posted: u64, now: impl FnOnce() -> u64) {
-        if self.stretch.is_none() {
-            self.stretch = Some((now(), posted));
-        }
-    }
-
-    #[inline(always)]
-    pub fn after_completions(&mut self, completed: u64, now: impl FnOnce() -> u64) {
-        if let Some((began, before)) = self.stretch
-            && completed >= before.saturating_add(self.span)
-        {
-            let rate = (completed - before) as f64 / now().saturating_sub(began).max(1) as f64;
-            (self.stretch, self.messages_per_tick) = (None, self.messages_per_tick.max(rate));
-        }
-    }
-
-    /// Starts again, and returns the best rate so far.
-    pub fn take(&mut self) -> f64 {
-        core::mem::replace(self, Self::new(self.span)).messages_per_tick
-    }
 }
 
 #[cfg(test)]
@@ -232,7 +188,7 @@ mod tests {
         (1..=count).for_each(|ticks| samples.record(ticks));
         assert_eq!(
             (samples.kept.capacity() + samples.buckets.capacity()) as u64 * 8,
-            heap_bytes(0)
+            (EXACT_SAMPLES * 8 + perftest::HISTOGRAM_BYTES) as u64
         );
         let (found, count) = (samples.distribution().unwrap(), count as f64);
         assert_eq!([found.min, found.max, found.average], [1.0, count, (count + 1.0) / 2.0]);
@@ -265,18 +221,5 @@ mod tests {
         let sixty_hours = 60 * 3600 * 3_000_000_000;
         let found = distribution(4, [0, 2, 0, 2].into_iter().map(|jitter| sixty_hours + jitter));
         assert_eq!((found.deviation, found.average), (1.0, (sixty_hours + 1) as f64));
-    }
-
-    #[test]
-    fn the_peak_is_the_best_stretch() {
-        let (mut peak, mut now, mut count) = (Peak::new(10), 60 * 3600 * 3_000_000_000, 1 << 33);
-        for ticks_per_message in [8, 2, 4] {
-            for _ in 0..10 {
-                peak.before_post(count, || now);
-                (now, count) = (now + ticks_per_message, count + 1);
-                peak.after_completions(count, || now);
-            }
-        }
-        assert_eq!([peak.take(), peak.take()], [0.5, 0.0]);
     }
 }

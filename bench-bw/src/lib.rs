@@ -1,21 +1,31 @@
-//! Bandwidth: the order of a run, and its rows.
+//! The bandwidth benchmarks. This file has the order of a run, which is stock perftest's, and its
+//! rows. `traffic` has the loop.
+#![no_std]
 
+extern crate alloc;
+
+mod peak;
 mod traffic;
 
 use alloc::vec::Vec;
 
 use kernel_verbs::stop_requested;
+use perftest::Verb;
+use perftest::bench::Bench;
+use perftest::endpoint::Endpoint;
+use perftest::peer::Summary;
+use perftest::report::{BandwidthRow, Rates, Record, Window};
+use perftest::run::{Run, TrafficLoop};
+use perftest::{Result, unless_stopped};
 
-use self::traffic::{BandwidthLoop, Measured};
-use crate::Verb;
-use crate::bench::Bench;
-use crate::endpoint::Endpoint;
-use crate::failure::{Result, unless_stopped};
-use crate::peer::Summary;
-use crate::report::{BandwidthRow, Rates, Record, Window};
-use crate::run::{Run, TrafficLoop};
+use crate::traffic::{BandwidthLoop, Measured};
 
-pub(crate) fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
+/// Runs the benchmark that the encoded `settings` describe, and writes its records to `out`.
+pub fn run(settings: &str, out: &mut dyn FnMut(&[u8])) -> Result<()> {
+    perftest::bench::run(settings, out, measure)
+}
+
+fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
     let settings = &bench.settings;
     let (end, two_sided) = (&ends[0], settings.verb == Verb::Send);
     let passive = !two_sided && !ends.iter().any(|end| settings.initiates(end.is_client));

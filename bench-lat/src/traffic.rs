@@ -5,18 +5,18 @@ use core::time::Duration;
 
 use kernel_verbs::time::Instant;
 use kernel_verbs::{CompletionQueue, Region};
+use perftest::Result;
+use perftest::Verb;
+use perftest::bench::Bench;
+use perftest::endpoint::{BenchQp, Endpoint, InlineBytes};
+use perftest::pattern::{self, Expected, Pattern};
+use perftest::post::{General, Message, MessageFormat, RECEIVE, Specialisation};
+use perftest::run::TrafficLoop;
 
-use crate::Verb;
-use crate::bench::Bench;
-use crate::endpoint::{BenchQp, Endpoint, InlineBytes};
-use crate::failure::Result;
-use crate::pattern::{self, Expected, Pattern};
-use crate::post::{General, Message, MessageFormat, RECEIVE, Specialisation};
-use crate::run::TrafficLoop;
 use crate::statistics::Samples;
 
 /// The loop of one end. A sample runs from just before a post to just before the next, or to the last answer.
-pub(super) struct LatencyLoop<'a> {
+pub(crate) struct LatencyLoop<'a> {
     end: &'a Endpoint,
     qp: &'a BenchQp,
     /// Where the last byte of the peer's WRITE lands. It carries the message's number, modulo 256.
