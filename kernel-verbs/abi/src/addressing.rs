@@ -1,9 +1,9 @@
 //! The records of the hypercalls that work by address: the connection manager and the path cache.
 
-use core::net::{Ipv6Addr, SocketAddr};
+use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use crate::Handle;
-use crate::verbs::{AddressAttr, Mtu, QpAttr, QpAttrMask};
+use crate::verbs::{AddressAttr, Gid, Mtu, QpAttr, QpAttrMask};
 
 /// The most private data in a request.
 pub const REQUEST_DATA_BYTES: usize = 56;
@@ -11,12 +11,43 @@ pub const REQUEST_DATA_BYTES: usize = 56;
 pub const ACCEPTANCE_DATA_BYTES: usize = 196;
 /// The most private data in a rejection.
 pub const REJECTION_DATA_BYTES: usize = 148;
+/// The most private data in a request of the UDP port space.
+pub const UDP_REQUEST_DATA_BYTES: usize = 180;
+/// The most private data in either answer to such a request.
+pub const UDP_REPLY_DATA_BYTES: usize = 136;
 /// The most requests that wait at one listener.
 pub const MAX_BACKLOG: u32 = 1 << 14;
+/// The Q_Key of the UDP port space, and of its multicast groups (`RDMA_UDP_QKEY`).
+pub const UDP_QKEY: u32 = 0x0123_4567;
 
 wire_enum! {
-    /// What has happened to a connection (`rdma_cm_event_type`).
+    /// A set of ports, and the transport that it serves (`rdma_port_space`).
+    pub struct PortSpace(u32) {
+        /// Connections between RC queue pairs.
+        TCP = 0x106, "TCP";
+        /// Look-ups of UD queue pairs, and multicast groups.
+        UDP = 0x111, "UDP";
+    }
+}
+
+wire_enum! {
+    /// An option of an identifier (`RDMA_OPTION_ID_*`).
+    pub struct CmOption(u32) {
+        /// The traffic class of the route. Set it before the route is resolved.
+        TYPE_OF_SERVICE = 0, "type of service";
+        /// 1 lets identifiers that do not listen share a port. Set it before binding.
+        REUSE_ADDRESS = 1, "reuse of the address";
+        /// 1 keeps a listener at a wildcard to its own IP version. Set it before binding.
+        AF_ONLY = 2, "one address family only";
+        /// An RC queue pair's wait for an acknowledgement, as 4.096 µs × 2^value.
+        ACK_TIMEOUT = 3, "ACK timeout";
+    }
+}
+
+wire_enum! {
+    /// What has happened to an identifier (`rdma_cm_event_type`).
     pub struct CmEventKind(u32) {
+        ADDRESS_RESOLVED = 0, "address resolved";
         ADDRESS_ERROR = 1, "the address leads to no RDMA device";
         ROUTE_RESOLVED = 2, "route resolved";
         ROUTE_ERROR = 3, "no route";
@@ -28,6 +59,10 @@ wire_enum! {
         ESTABLISHED = 9, "established";
         DISCONNECTED = 10, "disconnected";
         DEVICE_REMOVAL = 11, "the device was removed";
+        MULTICAST_JOIN = 12, "joined a multicast group";
+        MULTICAST_ERROR = 13, "the multicast group cannot be joined";
+        ADDRESS_CHANGE = 14, "the address has moved to another interface";
+        TIMEWAIT_EXIT = 15, "the queue pair may be used again";
     }
 }
 
@@ -41,7 +76,16 @@ wire_enum! {
 }
 
 wire_enum! {
-    /// A move in the handshake.
+    /// The status of `UNREACHABLE` when a request of the UDP port space is turned down, as
+    /// InfiniBand's service ID resolution (SIDR) numbers it.
+    pub struct SidrStatus(i32) {
+        NO_LISTENER = 1, "no listener";
+        REJECTED = 2, "rejected";
+    }
+}
+
+wire_enum! {
+    /// A step of the handshake. Each is the librdmacm call of that name.
     pub struct Step(u32) {
         CONNECT = 1, "connect";
         ACCEPT = 2, "accept";
@@ -52,25 +96,28 @@ wire_enum! {
 }
 
 impl Step {
-    /// The most private data that it carries.
-    pub const fn data_bytes(self) -> usize {
-        match self {
-            Self::CONNECT => REQUEST_DATA_BYTES,
-            Self::ACCEPT => ACCEPTANCE_DATA_BYTES,
-            Self::REJECT => REJECTION_DATA_BYTES,
+    /// The most private data that it carries in `port_space`.
+    pub const fn data_bytes(self, port_space: PortSpace) -> usize {
+        match (port_space, self) {
+            (PortSpace::TCP, Self::CONNECT) => REQUEST_DATA_BYTES,
+            (PortSpace::TCP, Self::ACCEPT) => ACCEPTANCE_DATA_BYTES,
+            (PortSpace::TCP, Self::REJECT) => REJECTION_DATA_BYTES,
+            (PortSpace::UDP, Self::CONNECT) => UDP_REQUEST_DATA_BYTES,
+            (PortSpace::UDP, Self::ACCEPT | Self::REJECT) => UDP_REPLY_DATA_BYTES,
             _ => 0,
         }
     }
 }
 
 wire_struct! {
-    /// Starts to resolve the host that the tail names, in UTF-8. An event follows.
+    /// Creates a TCP identifier, and resolves the address and the route of the host that the tail
+    /// names, in UTF-8. An event follows.
     pub struct CmResolve {
         /// The peer's port.
         pub port: u16,
     }
 
-    /// Listens at the host address that the tail names, in UTF-8.
+    /// Creates a TCP identifier that listens at the address that the tail names, in UTF-8.
     pub struct CmListen {
         /// How many requests may wait.
         pub backlog: u32,
@@ -108,25 +155,26 @@ wire_struct! {
         pub rnr_retry: u8,
     }
 
-    /// Makes a move in the handshake. The tail is its private data.
+    /// Takes a step of the handshake. The tail is its private data.
     pub struct CmStep {
         /// The connection.
         pub id: Handle,
-        /// The move.
+        /// The step.
         pub step: Step,
-        /// To connect or accept: the RC queue pair.
+        /// To accept, and in the TCP port space also to connect: the queue pair.
         pub qp: Handle,
         /// To connect or accept: what this side asks for.
         pub param: ConnParam,
     }
 
-    /// Takes the oldest event of a connection or listener, or fails with `EAGAIN`.
+    /// The short form of [`CmGetEvent`], for [`CmResolve`] and [`CmListen`]. It resolves the route
+    /// in place of reporting `ADDRESS_RESOLVED`, and skips the kinds after `DEVICE_REMOVAL`.
     pub struct CmNextEvent {
         /// The connection or listener.
         pub id: Handle,
     }
 
-    /// An event of the connection manager. The reply's tail is its private data, padded with zeros.
+    /// The answer to [`CmNextEvent`]. The reply's tail is its private data, padded with zeros.
     pub struct CmEvent {
         /// What happened.
         pub kind: CmEventKind,
@@ -138,6 +186,149 @@ wire_struct! {
         pub peer_ip: [u8; 16],
         /// The peer's port.
         pub peer_port: u16,
+        /// Zero.
+        pub reserved: u16,
+    }
+
+    /// An IP address and a port.
+    pub struct SocketAddress {
+        /// The address. IPv4 is mapped into IPv6.
+        pub ip: [u8; 16],
+        /// The port.
+        pub port: u16,
+        /// The IP version: 4 or 6, or 0 for no address.
+        pub version: u16,
+    }
+
+    /// Asks for the address of the granted host that the tail names, in UTF-8.
+    pub struct CmGetAddrInfo {
+        /// Nonzero for an address to listen at, and zero for one to connect to.
+        pub passive: u32,
+    }
+
+    /// Creates an identifier, which is the connection manager's counterpart of a socket.
+    pub struct CmCreateId {
+        /// Its port space.
+        pub port_space: PortSpace,
+    }
+
+    /// Gives an identifier its local address.
+    pub struct CmBindAddr {
+        /// The identifier.
+        pub id: Handle,
+        /// The address. Port 0 asks for a free port.
+        pub address: SocketAddress,
+    }
+
+    /// Starts to find the local port that leads to a destination. An event follows.
+    pub struct CmResolveAddr {
+        /// The identifier.
+        pub id: Handle,
+        /// How long the host may try.
+        pub timeout_ms: u32,
+        /// The destination.
+        pub address: SocketAddress,
+    }
+
+    /// Starts to find the path to a resolved address. An event follows.
+    pub struct CmResolveRoute {
+        /// The identifier.
+        pub id: Handle,
+        /// How long the host may try.
+        pub timeout_ms: u32,
+    }
+
+    /// Makes an identifier listen. One that is not bound gets 0.0.0.0 and a free port.
+    pub struct CmListenOn {
+        /// The identifier.
+        pub id: Handle,
+        /// How many requests may wait. Zero stands for 1,024.
+        pub backlog: u32,
+    }
+
+    /// Asks for an identifier's addresses.
+    pub struct CmQueryId {
+        /// The identifier.
+        pub id: Handle,
+    }
+
+    /// The answer to [`CmQueryId`]. What is not known yet is zero.
+    pub struct CmIdAttr {
+        /// Its port space.
+        pub port_space: PortSpace,
+        /// Its own address.
+        pub local: SocketAddress,
+        /// The peer's.
+        pub peer: SocketAddress,
+        /// The local GID.
+        pub sgid: Gid,
+        /// The peer's.
+        pub dgid: Gid,
+        /// The partition's key.
+        pub pkey: u16,
+        /// The device's port, from 1. A wildcard address has none.
+        pub port: u8,
+        /// Zero.
+        pub reserved: u8,
+    }
+
+    /// Sets an option of an identifier.
+    pub struct CmSetOption {
+        /// The identifier.
+        pub id: Handle,
+        /// The option.
+        pub option: CmOption,
+        /// Its value.
+        pub value: u32,
+    }
+
+    /// Starts to join a multicast group. An event follows, with the group's GID and LID.
+    pub struct CmJoinMulticast {
+        /// An identifier of the UDP port space that is bound or resolved.
+        pub id: Handle,
+        /// Nonzero to join only in order to send.
+        pub send_only: u32,
+        /// The group. Its port is ignored.
+        pub group: SocketAddress,
+    }
+
+    /// Leaves a multicast group, and discards the events about it that have not been taken.
+    pub struct CmLeaveMulticast {
+        /// The identifier that joined.
+        pub id: Handle,
+        /// The group. Its port is ignored.
+        pub group: SocketAddress,
+    }
+
+    /// Takes the oldest event of an identifier, or fails with `EAGAIN`.
+    pub struct CmGetEvent {
+        /// The identifier.
+        pub id: Handle,
+    }
+
+    /// The answer to [`CmGetEvent`] (`rdma_cm_event`). The reply's tail is its private data, padded
+    /// with zeros.
+    pub struct CmEventRecord {
+        /// What happened.
+        pub kind: CmEventKind,
+        /// A [`RejectReason`], a [`SidrStatus`], a negative errno, or zero.
+        pub status: i32,
+        /// For a request: its new identifier.
+        pub request: Handle,
+        /// The peer's address, or the multicast group's.
+        pub peer: SocketAddress,
+        /// The peer's queue pair.
+        pub qp_number: u32,
+        /// In the UDP port space: that queue pair's Q_Key.
+        pub qkey: u32,
+        /// In the UDP port space: the way to that queue pair.
+        pub address: AddressAttr,
+        /// In the TCP port space: what the peer asks for, with the two depths as we should set them.
+        pub param: ConnParam,
+        /// In the TCP port space: nonzero if the peer has a shared receive queue.
+        pub has_srq: u8,
+        /// Nonzero if the identifier has another event.
+        pub more: u8,
         /// Zero.
         pub reserved: u16,
     }
@@ -159,18 +350,37 @@ wire_struct! {
     }
 }
 
+impl SocketAddress {
+    /// The address, unless there is none or it is malformed.
+    pub fn get(self) -> Option<SocketAddr> {
+        let ip = match self.version {
+            4 => Ipv6Addr::from(self.ip).to_ipv4_mapped()?.into(),
+            6 => Ipv6Addr::from(self.ip).into(),
+            _ => return None,
+        };
+        Some(SocketAddr::new(ip, self.port))
+    }
+}
+
+impl From<SocketAddr> for SocketAddress {
+    fn from(address: SocketAddr) -> Self {
+        let (ip, version) = match address.ip() {
+            IpAddr::V4(ip) => (ip.to_ipv6_mapped(), 4),
+            IpAddr::V6(ip) => (ip, 6),
+        };
+        Self { ip: ip.octets(), port: address.port(), version }
+    }
+}
+
+impl From<CmEventRecord> for CmEvent {
+    fn from(CmEventRecord { kind, status, request, peer, .. }: CmEventRecord) -> Self {
+        Self { kind, status, request, peer_ip: peer.ip, peer_port: peer.port, reserved: 0 }
+    }
+}
+
 impl CmEvent {
     /// The peer's address.
     pub fn peer(&self) -> SocketAddr {
         SocketAddr::new(Ipv6Addr::from(self.peer_ip).to_canonical(), self.peer_port)
-    }
-
-    /// An event about a connection with `peer`.
-    pub fn new(kind: CmEventKind, status: i32, peer: SocketAddr) -> Self {
-        let ip = match peer {
-            SocketAddr::V4(peer) => peer.ip().to_ipv6_mapped(),
-            SocketAddr::V6(peer) => *peer.ip(),
-        };
-        Self { kind, status, peer_ip: ip.octets(), peer_port: peer.port(), ..Self::default() }
     }
 }

@@ -3,9 +3,7 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Handle;
-use crate::addressing::{
-    CmEvent, CmListen, CmNextEvent, CmQpAttr, CmResolve, CmStep, PathRecord, QpChange, ResolvePath,
-};
+use crate::addressing::*;
 use crate::verbs::{
     Access, AddressAttr, DeviceAttr, EventKind, Gid, GidEntry, PortAttr, QpAttr, QpAttrMask,
     QpCapacity, QpType, SrqAttr,
@@ -79,6 +77,17 @@ commands! {
     RESOLVE_PATH = 34, "resolve_path", ResolvePath -> PathRecord;
     OPEN_RING = 35, "open_ring", OpenRing -> ();
     WATCH_CQ = 36, "watch_cq", WatchCq -> ();
+    CM_GET_ADDR_INFO = 37, "rdma_getaddrinfo", CmGetAddrInfo -> SocketAddress;
+    CM_CREATE_ID = 38, "rdma_create_id", CmCreateId -> Handle;
+    CM_BIND_ADDR = 39, "rdma_bind_addr", CmBindAddr -> ();
+    CM_RESOLVE_ADDR = 40, "rdma_resolve_addr", CmResolveAddr -> ();
+    CM_RESOLVE_ROUTE = 41, "rdma_resolve_route", CmResolveRoute -> ();
+    CM_LISTEN_ON = 42, "rdma_listen", CmListenOn -> ();
+    CM_QUERY_ID = 43, "rdma_get_local_addr", CmQueryId -> CmIdAttr;
+    CM_SET_OPTION = 44, "rdma_set_option", CmSetOption -> ();
+    CM_JOIN_MULTICAST = 45, "rdma_join_multicast", CmJoinMulticast -> ();
+    CM_LEAVE_MULTICAST = 46, "rdma_leave_multicast", CmLeaveMulticast -> ();
+    CM_GET_EVENT = 47, "rdma_get_cm_event", CmGetEvent -> CmEventRecord;
 }
 
 wire_enum! {

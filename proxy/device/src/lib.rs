@@ -58,7 +58,7 @@ ids! {
     AhId
     /// A device's name for a connection or a listener.
     CmId
-    /// The proxy's name for a CQ, QP or SRQ, by which a device reports on it.
+    /// The proxy's name for a CQ, QP, SRQ or connection, by which a device reports on it.
     Cookie
 }
 
@@ -128,8 +128,8 @@ pub enum Subject {
     Qp(Cookie),
     /// A shared receive queue.
     Srq(Cookie),
-    /// The connection manager, which has queued an event of its own. The kind means nothing.
-    Connection,
+    /// An identifier of the connection manager, which has queued an event. The kind means nothing.
+    Connection(Cookie),
 }
 
 /// An asynchronous event.
@@ -141,13 +141,6 @@ pub struct Event {
     pub kind: EventKind,
     /// To what.
     pub subject: Subject,
-}
-
-impl Event {
-    /// Says that the connection manager has an event for `context`.
-    pub fn of_connection(context: ContextId) -> Self {
-        Self { context, kind: EventKind::default(), subject: Subject::Connection }
-    }
 }
 
 /// What [`Device::progress`] adds to. Its events never name a context that has been closed.

@@ -72,7 +72,7 @@ pub(crate) enum Body {
     Qp(Qp),
     Srq { id: SrqId, max_sge: u32 },
     Ah(AhId),
-    Cm { id: CmId, listens: bool },
+    Cm(CmId),
 }
 
 pub(crate) struct Qp {
@@ -96,7 +96,7 @@ impl Body {
             Self::Qp(_) => ObjectKind::QP,
             Self::Srq { .. } => ObjectKind::SRQ,
             Self::Ah(_) => ObjectKind::AH,
-            Self::Cm { .. } => ObjectKind::CM_ID,
+            Self::Cm(_) => ObjectKind::CM_ID,
         }
     }
 }
@@ -122,7 +122,7 @@ impl Context {
         cq: CQ, Body::Cq(relay) => relay, &mut Relay;
         qp: QP, Body::Qp(qp) => qp, &mut Qp;
         srq: SRQ, Body::Srq { id, .. } => *id, SrqId;
-        cm: CM_ID, Body::Cm { id, listens } => (*id, *listens), (CmId, bool);
+        cm: CM_ID, Body::Cm(id) => *id, CmId;
     }
 
     pub fn queue_event(&mut self, event: Event) {

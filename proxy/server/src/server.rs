@@ -5,7 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::{self, ObjectKind};
+use kernel_verbs_abi::mailbox::ready_bit;
 use kernel_verbs_abi::sleep::Activity;
 use rustix::event::epoll::EventFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
@@ -209,7 +211,13 @@ impl Proxy {
                 continue;
             };
             let (subject, object) = match event.subject {
-                Subject::Connection => return guest.give_notice(),
+                Subject::Connection(cookie) => {
+                    let Place { context: index, object, .. } = cookie.into();
+                    // A handle's low bits are its index, and a ready bit depends on no others.
+                    let bit = ready_bit(Handle { bits: index }, Handle { bits: object });
+                    guest.mailbox.view.mark_ready(bit);
+                    return guest.give_notice();
+                }
                 Subject::Device => (ObjectKind::CONTEXT, 0),
                 Subject::Port(port) => (ObjectKind::PORT, port.into()),
                 Subject::Cq(cookie) | Subject::Qp(cookie) | Subject::Srq(cookie) => {

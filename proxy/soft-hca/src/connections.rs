@@ -1,274 +1,223 @@
-//! The connection manager. soft0 has no IP network: an address is where a guest listens at it.
+//! The connection manager. soft0 has no IP network: an address is wherever a guest listens at it,
+//! and every address resolves at once.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+mod ports;
+mod table;
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use univerbs_device::{QpAttrMask as Mask, *};
 
+use self::ports::{Binding, FIRST_EPHEMERAL_PORT};
+pub use self::table::Connections;
+use self::table::{Id, State, first_psn};
 use crate::SoftHca;
-use crate::port::{self, MAX_RD_ATOMIC, check_range};
-use crate::transitions::PSN_MASK;
+use crate::port::{self, FIRST_MULTICAST_LID};
 
-/// 67 ms, as `Connection::new` has it.
-const ACK_TIMEOUT: u8 = 14;
+/// 67 ms, as the guest library's `Connection::new` has it.
+const DEFAULT_ACK_TIMEOUT: u8 = 14;
+/// The LIDs from the first multicast one on, less the permissive LID 0xffff.
+const MULTICAST_LIDS: u128 = 0x3fff;
 
-#[derive(Default)]
-pub struct Connections {
-    ids: Slab<Id>,
-    /// By port, then address.
-    listeners: BTreeMap<(u16, IpAddr), CmId>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
-    Listening { backlog: u32 },
-    Resolved,
-    Connecting,
-    Responded,
-    Requested,
-    Accepting,
-    Established,
-    Ended,
-}
-
-struct Id {
-    context: ContextId,
-    state: State,
-    /// The peer's, or a listener's own.
-    address: SocketAddr,
-    peer: Option<CmId>,
-    own_terms: ConnParam,
-    remote: Option<Remote>,
-    news: VecDeque<QueuedCmEvent>,
-}
-
-/// What the peer has offered.
-#[derive(Clone, Copy)]
-struct Remote {
-    guest: GuestId,
-    qp_number: u32,
-    terms: ConnParam,
-    psn: u32,
-    is_client: bool,
-}
-
-fn first_psn(id: CmId) -> u32 {
-    id.0.wrapping_mul(0x9e37_79b9) & PSN_MASK
-}
-
-impl Connections {
-    pub fn len(&self) -> usize {
-        self.ids.len()
+/// The GID and LID of a multicast group. They follow from its IP address, so groups need no table
+/// that a guest could fill. Groups may share a LID, since the GID tells them apart.
+fn group_address(group: IpAddr) -> AddressAttr {
+    let gid = match group {
+        // IPoIB's mapping, with the byte by which Linux marks the UDP port space.
+        IpAddr::V4(ip) => 0xff12_401b_ffff_0001 << 64 | u128::from(ip.to_bits() & 0x0fff_ffff),
+        IpAddr::V6(ip) => ip.to_bits(),
+    };
+    AddressAttr {
+        dgid: Ipv6Addr::from_bits(gid).into(),
+        dlid: FIRST_MULTICAST_LID + (gid % MULTICAST_LIDS) as u16,
+        is_global: 1,
+        hop_limit: 1,
+        port: 1,
+        ..AddressAttr::default()
     }
+}
 
-    fn id(&mut self, id: CmId) -> &mut Id {
-        self.ids.get_mut(id.0).expect("the identifier exists")
-    }
-
-    fn insert(&mut self, context: ContextId, state: State, address: SocketAddr) -> CmId {
-        let (peer, own_terms, remote, news) = Default::default();
-        CmId(self.ids.insert(Id { context, state, address, peer, own_terms, remote, news }))
-    }
-
-    /// The listener at `address`, or one at a wildcard that covers it.
-    fn listener_at(&self, address: SocketAddr) -> Option<CmId> {
-        let ips = [address.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
-        ips.into_iter().find_map(|ip| self.listeners.get(&(address.port(), ip)).copied())
-    }
-
-    fn has_listener_on(&self, port: u16) -> bool {
-        let mut from_port_on = self.listeners.range((port, Ipv4Addr::UNSPECIFIED.into())..);
-        from_port_on.next().is_some_and(|((other, _), _)| *other == port)
+impl Id {
+    /// As on Linux, a wildcard address ties an identifier to no port of a device.
+    fn is_on_port(&self) -> bool {
+        self.local_address.is_some_and(|address| !address.ip().is_unspecified())
     }
 }
 
 impl SoftHca {
-    /// Queues at `to` an event about the connection `about`. `cause` is the peer's move.
-    fn tell(
-        &mut self,
-        to: CmId,
-        about: CmId,
-        kind: CmEventKind,
-        status: i32,
-        cause: (Step, &[u8]),
-    ) {
-        let mut private_data = cause.1.to_vec();
-        private_data.resize(cause.0.data_bytes(), 0);
-        let event = CmEvent::new(kind, status, self.connections.id(about).address);
-        let receiver = self.connections.id(to);
-        let request = (to != about).then_some(about);
-        receiver.news.push_back(QueuedCmEvent { event, private_data, request });
-        self.completions.events.push(Event::of_connection(receiver.context));
-    }
-
-    fn advance(&mut self, id: CmId, state: State, kind: CmEventKind, cause: (Step, &[u8])) {
-        self.connections.id(id).state = state;
-        self.tell(id, id, kind, 0, cause);
-    }
-
-    fn turn_down(&mut self, id: CmId, reason: RejectReason, private_data: &[u8]) {
-        self.connections.id(id).state = State::Ended;
-        self.tell(id, id, CmEventKind::REJECTED, reason.0, (Step::REJECT, private_data));
-    }
-
-    /// Ends a connection, and tells its peer.
-    fn part(&mut self, id: CmId, private_data: &[u8]) {
-        let own = self.connections.id(id);
-        let state = std::mem::replace(&mut own.state, State::Ended);
-        let Some(peer) = own.peer.take() else { return };
-        self.connections.id(peer).peer = None;
-        match state {
-            State::Established => {
-                self.advance(peer, State::Ended, CmEventKind::DISCONNECTED, (Step::DISCONNECT, &[]))
-            }
-            State::Connecting => self.turn_down(peer, RejectReason::GAVE_UP, &[]),
-            _ => self.turn_down(peer, RejectReason::BY_THE_PEER, private_data),
-        }
-    }
-
-    /// Notes what `id` offers, and returns it as its peer is to see it.
-    fn offered(&mut self, id: CmId, offer: &StepParam<'_>, state: State) -> Result<Remote> {
-        let StepParam { qp_number, terms, .. } = *offer;
-        check_range("responder_resources", terms.responder_resources.into(), MAX_RD_ATOMIC.into())?;
-        check_range("initiator_depth", terms.initiator_depth.into(), MAX_RD_ATOMIC.into())?;
-        let own = self.connections.id(id);
-        (own.own_terms, own.state) = (terms, state);
-        let guest = *self.contexts.get(own.context.0).expect("the context exists");
-        Ok(Remote {
-            guest,
-            qp_number,
-            terms,
-            psn: first_psn(id),
-            is_client: state == State::Connecting,
-        })
-    }
-
-    fn request(&mut self, id: CmId, offer: &StepParam<'_>) -> Result<()> {
-        let remote = self.offered(id, offer, State::Connecting)?;
-        let address = self.connections.id(id).address;
-        let Some(listener) = self.connections.listener_at(address) else {
-            self.turn_down(id, RejectReason::NO_LISTENER, &[]);
-            return Ok(());
-        };
-        let Id { context, state, ref news, .. } = *self.connections.id(listener);
-        if state == (State::Listening { backlog: news.len() as u32 }) {
-            self.turn_down(id, RejectReason::BY_THE_PEER, &[]);
-            return Ok(());
-        }
-        let source = SocketAddr::new(Ipv6Addr::from(port::gid(remote.guest)).into(), 0);
-        let child = self.connections.insert(context, State::Requested, source);
-        self.connections.id(id).peer = Some(child);
-        let passive = self.connections.id(child);
-        (passive.peer, passive.remote) = (Some(id), Some(remote));
-        self.tell(
-            listener,
-            child,
-            CmEventKind::CONNECT_REQUEST,
-            0,
-            (Step::CONNECT, offer.private_data),
-        );
-        Ok(())
+    /// Runs `change`, and passes on the wake-ups for the events that it has queued.
+    fn change_connections<T>(&mut self, change: impl FnOnce(&mut Connections) -> T) -> T {
+        let outcome = change(&mut self.connections);
+        self.completions.events.append(&mut self.connections.wake_ups);
+        outcome
     }
 }
 
 impl ConnectionManager for SoftHca {
-    fn resolve(&mut self, context: ContextId, peer: SocketAddr) -> Result<CmId> {
-        let id = self.connections.insert(context, State::Resolved, peer);
-        self.advance(id, State::Resolved, CmEventKind::ROUTE_RESOLVED, (Step::default(), &[]));
-        Ok(id)
+    fn create_id(&mut self, context: ContextId, space: PortSpace, cookie: Cookie) -> Result<CmId> {
+        let guest = *self.contexts.get(context.0).expect("the context exists");
+        let id = Id::new(CmIdState::new(context, space, Some(cookie)), guest);
+        Ok(CmId(self.connections.ids.insert(id)))
     }
 
-    fn listen(&mut self, context: ContextId, address: SocketAddr, backlog: u32) -> Result<CmId> {
-        let connections = &mut self.connections;
-        let overlaps = address.ip().is_unspecified() && connections.has_listener_on(address.port());
-        if overlaps || connections.listener_at(address).is_some() {
-            return Err(Error::new(Errno::EADDRINUSE, format!("{address} has a listener already")));
+    fn destroy_id(&mut self, id: CmId) {
+        self.change_connections(|connections| connections.destroy(id));
+    }
+
+    fn state(&mut self, id: CmId) -> &mut CmIdState {
+        &mut self.connections.id(id).shared
+    }
+
+    fn query_id(&mut self, id: CmId) -> CmIdAttr {
+        let own = self.connections.id(id);
+        let attr = CmIdAttr {
+            port_space: own.shared.port_space,
+            local: own.local_address.map(Into::into).unwrap_or_default(),
+            peer: own.peer_address.map(Into::into).unwrap_or_default(),
+            dgid: own.remote.map(|remote| port::gid(remote.guest)).unwrap_or_default(),
+            ..CmIdAttr::default()
+        };
+        if own.is_on_port() {
+            CmIdAttr { sgid: port::gid(own.guest), pkey: port::PKEYS[0], port: 1, ..attr }
+        } else {
+            attr
         }
-        let id = connections.insert(context, State::Listening { backlog }, address);
-        connections.listeners.insert((address.port(), address.ip()), id);
-        Ok(id)
     }
 
-    fn qp_change(&mut self, id: CmId, state: QpState) -> Result<QpChange> {
-        let Id { remote, peer, own_terms, .. } = *self.connections.id(id);
-        let mut attr = QpAttr { state, port: 1, ..QpAttr::default() };
-        if state == QpState::INIT {
+    fn set_option(&mut self, id: CmId, option: CmOption, value: u8) -> Result<()> {
+        let own = self.connections.id(id);
+        let is_on = value != 0;
+        match (option, own.state) {
+            (CmOption::TYPE_OF_SERVICE, _) => own.type_of_service = value,
+            (CmOption::ACK_TIMEOUT, _) => own.ack_timeout = Some(value),
+            (CmOption::AF_ONLY, State::Idle | State::Bound) => own.af_only = is_on,
+            (CmOption::REUSE_ADDRESS, State::Idle) => own.reuse_address = is_on,
+            (CmOption::REUSE_ADDRESS, State::Bound) if is_on => own.reuse_address = true,
+            _ => return Err(own.cannot(format_args!("change its option \"{option}\""))),
+        }
+        let (State::Bound, Some(address)) = (own.state, own.local_address) else { return Ok(()) };
+        let (space, binding) = (own.shared.port_space, own.binding(id, address));
+        self.connections.ports.update(space, binding)
+    }
+
+    fn bind_addr(&mut self, id: CmId, address: SocketAddr) -> Result<()> {
+        let own = self.connections.id(id);
+        if own.state != State::Idle {
+            return Err(own.cannot("bind"));
+        }
+        let (space, binding) = (own.shared.port_space, own.binding(id, address));
+        let address = self.connections.ports.bind(space, binding)?;
+        let own = self.connections.id(id);
+        (own.state, own.local_address) = (State::Bound, Some(address));
+        Ok(())
+    }
+
+    fn listen(&mut self, id: CmId, backlog: u32) -> Result<()> {
+        let own = self.connections.id(id);
+        let (State::Bound, Some(address)) = (own.state, own.local_address) else {
+            return Err(own.cannot("listen"));
+        };
+        let (space, binding) = (own.shared.port_space, own.binding(id, address));
+        self.connections.ports.update(space, Binding { listens: true, ..binding })?;
+        self.connections.id(id).state = State::Listening { backlog };
+        Ok(())
+    }
+
+    fn resolve_addr(&mut self, id: CmId, peer: SocketAddr, _timeout_ms: u32) -> Result<()> {
+        let own = self.connections.id(id);
+        let source = match (own.state, own.local_address) {
+            (State::Idle, _) => (own.own_ip(), id.0 as u16 | FIRST_EPHEMERAL_PORT).into(),
+            (State::Bound, Some(bound)) if bound.is_ipv4() != peer.is_ipv4() => {
+                return Err(Error::invalid(format!("{bound} and {peer} differ in IP version")));
+            }
+            // Every address is local here, and Linux sends to a local address from that address.
+            (State::Bound, Some(bound)) if !own.is_on_port() => (peer.ip(), bound.port()).into(),
+            (State::Bound, Some(bound)) => bound,
+            _ => return Err(own.cannot("resolve an address")),
+        };
+        // Nothing is ever sent to a client's port, so a guest's clients do not use up its bindings.
+        self.connections.release_port(id);
+        let own = self.connections.id(id);
+        (own.local_address, own.peer_address) = (Some(source), Some(peer));
+        self.change_connections(|connections| {
+            connections.advance(id, State::AddressResolved, CmEventKind::ADDRESS_RESOLVED);
+        });
+        Ok(())
+    }
+
+    fn resolve_route(&mut self, id: CmId, _timeout_ms: u32) -> Result<()> {
+        let own = self.connections.id(id);
+        if own.state != State::AddressResolved {
+            return Err(own.cannot("resolve a route"));
+        }
+        self.change_connections(|connections| {
+            connections.advance(id, State::RouteResolved, CmEventKind::ROUTE_RESOLVED);
+        });
+        Ok(())
+    }
+
+    fn init_qp_attr(&mut self, id: CmId, state: QpState) -> Result<QpChange> {
+        let own = self.connections.id(id);
+        let attr = QpAttr { state, port: 1, ..QpAttr::default() };
+        let init = Mask::STATE | Mask::PORT | Mask::PKEY_INDEX;
+        if own.peer_address.is_none() && !own.is_on_port() {
+            return Err(own.cannot("place a queue pair without an address"));
+        } else if own.shared.port_space == PortSpace::UDP {
             return Ok(QpChange {
-                mask: Mask::STATE | Mask::PORT | Mask::PKEY_INDEX | Mask::ACCESS,
-                attr,
+                mask: init | Mask::QKEY,
+                attr: QpAttr { qkey: UDP_QKEY, ..attr },
             });
+        } else if state == QpState::INIT {
+            // As on Linux, the peer has access once it is known, and may READ if it asked to.
+            let access = match own.remote.map(|remote| remote.param.responder_resources) {
+                None => Access::empty(),
+                Some(0) => Access::REMOTE_WRITE,
+                Some(_) => Access::REMOTE_WRITE | Access::REMOTE_READ | Access::REMOTE_ATOMIC,
+            };
+            return Ok(QpChange { mask: init | Mask::ACCESS, attr: QpAttr { access, ..attr } });
         }
         let remote =
-            peer.and(remote).ok_or_else(|| Error::invalid("the connection has no peer"))?;
-        let (dlid, dgid) = (port::lid(remote.guest), port::gid(remote.guest));
-        attr.address = AddressAttr { dlid, dgid, port: 1, ..AddressAttr::default() };
-        (attr.path_mtu, attr.dest_qpn, attr.timeout) = (port::MTU, remote.qp_number, ACK_TIMEOUT);
-        (attr.rq_psn, attr.sq_psn) = (remote.psn, first_psn(id));
-        attr.max_dest_rd_atomic = remote.terms.initiator_depth;
-        attr.max_rd_atomic = remote.terms.responder_resources;
-        attr.retry_count =
-            if remote.is_client { remote.terms } else { own_terms }.retry_count.min(7);
-        attr.rnr_retry = remote.terms.rnr_retry.min(7);
-        let mask = match state {
-            QpState::RTR => {
-                Mask::ADDRESS
-                    | Mask::PATH_MTU
-                    | Mask::DEST_QPN
-                    | Mask::RQ_PSN
-                    | Mask::MAX_DEST_RD_ATOMIC
-                    | Mask::MIN_RNR_TIMER
-            }
-            _ => {
-                Mask::SQ_PSN
-                    | Mask::TIMEOUT
-                    | Mask::RETRY_COUNT
-                    | Mask::RNR_RETRY
-                    | Mask::MAX_RD_ATOMIC
-            }
+            own.peer.and(own.remote).ok_or_else(|| Error::invalid("the connection has no peer"))?;
+        let attr = QpAttr {
+            address: own.path_to(remote.guest),
+            path_mtu: port::MTU,
+            dest_qpn: remote.qp_number,
+            rq_psn: remote.psn,
+            sq_psn: first_psn(id),
+            timeout: own.ack_timeout.unwrap_or(DEFAULT_ACK_TIMEOUT),
+            max_dest_rd_atomic: remote.param.responder_resources,
+            max_rd_atomic: remote.param.initiator_depth,
+            retry_count: own.retry_count,
+            rnr_retry: remote.param.rnr_retry,
+            ..attr
+        };
+        let mask = if state == QpState::RTR {
+            let path = Mask::ADDRESS | Mask::PATH_MTU | Mask::DEST_QPN;
+            path | Mask::RQ_PSN | Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER
+        } else {
+            Mask::SQ_PSN | Mask::TIMEOUT | Mask::RETRY_COUNT | Mask::RNR_RETRY | Mask::MAX_RD_ATOMIC
         };
         Ok(QpChange { mask: mask | Mask::STATE, attr })
     }
 
-    fn step(&mut self, id: CmId, step: Step, offer: &StepParam<'_>) -> Result<()> {
-        let (Id { state, peer, .. }, cause) =
-            (&*self.connections.id(id), (step, offer.private_data));
-        match (step, *state, *peer) {
-            (Step::CONNECT, State::Resolved, _) => self.request(id, offer)?,
-            (Step::ACCEPT, State::Requested, Some(peer)) => {
-                self.connections.id(peer).remote =
-                    Some(self.offered(id, offer, State::Accepting)?);
-                self.advance(peer, State::Responded, CmEventKind::CONNECT_RESPONSE, cause);
-            }
-            (Step::ESTABLISH, State::Responded, Some(peer)) => {
-                self.connections.id(id).state = State::Established;
-                self.advance(peer, State::Established, CmEventKind::ESTABLISHED, cause);
-            }
-            (Step::REJECT, State::Requested, _) => self.part(id, offer.private_data),
-            (Step::DISCONNECT, State::Established, _) => {
-                self.part(id, &[]);
-                self.advance(id, State::Ended, CmEventKind::DISCONNECTED, cause);
-            }
-            (Step::DISCONNECT, State::Ended, _) => {}
-            (_, state, _) => {
-                return Err(Error::invalid(format!(
-                    "a connection in state {state:?} cannot {step}"
-                )));
-            }
+    fn step(&mut self, id: CmId, step: Step, param: &StepParam<'_>) -> Result<()> {
+        self.change_connections(|connections| connections.step(id, step, param))
+    }
+
+    fn join_multicast(&mut self, id: CmId, group: IpAddr, _send_only: bool) -> Result<()> {
+        let own = self.connections.id(id);
+        if !matches!(own.state, State::Bound | State::AddressResolved) || !own.is_on_port() {
+            return Err(own.cannot("join a group: bind it to an address, or resolve the group"));
         }
+        own.shared.add_group(group)?;
+        let mut event = QueuedCmEvent::new(CmEventKind::MULTICAST_JOIN, 0, Some((group, 0).into()));
+        (event.record.qp_number, event.record.qkey) = (MULTICAST_QPN, UDP_QKEY);
+        event.record.address = group_address(group);
+        self.change_connections(|connections| connections.queue(id, event));
         Ok(())
     }
 
-    fn get_event(&mut self, id: CmId) -> Option<QueuedCmEvent> {
-        self.connections.id(id).news.pop_front()
-    }
-
-    fn destroy_id(&mut self, id: CmId) {
-        let Id { state, address, .. } = *self.connections.id(id);
-        if matches!(state, State::Listening { .. }) {
-            self.connections.listeners.remove(&(address.port(), address.ip()));
-        }
-        self.part(id, &[]);
-        let news = self.connections.ids.remove(id.0).into_iter().flat_map(|id| id.news);
-        news.filter_map(|news| news.request).for_each(|request| self.destroy_id(request));
+    fn leave_multicast(&mut self, id: CmId, group: IpAddr) -> Result<()> {
+        self.connections.id(id).shared.remove_group(group)
     }
 }

@@ -84,7 +84,7 @@ fn destroy(
         Body::Mr(mr) => device.deregister(*mr)?,
         Body::Mw(mw) => device.dealloc_window(*mw)?,
         Body::Ah(ah) => device.destroy_ah(*ah)?,
-        Body::Cm { id, .. } => device.connections().destroy_id(*id),
+        Body::Cm(id) => device.connections().destroy_id(*id),
         Body::Srq { id, .. } => device.destroy_srq(*id)?,
         Body::Cq(relay) => {
             device.destroy_cq(relay.id)?;
