@@ -7,6 +7,7 @@
 //! | [`command`], [`addressing`] | the hypercalls and their replies |
 //! | [`submission`], [`completion`] | the rings of the data path |
 //! | [`sleep`] | how a side goes to sleep without losing a wake-up |
+//! | [`ready`] | how a guest learns which of its objects have changed |
 //! | [`shared`] | access to memory that the other side may write at any moment |
 //!
 //! Applications use `kernel-verbs`, which re-exports what they need. The layouts are stable;
@@ -20,6 +21,7 @@ pub mod addressing;
 pub mod command;
 pub mod completion;
 pub mod mailbox;
+pub mod ready;
 mod ring;
 pub mod shared;
 pub mod sleep;
