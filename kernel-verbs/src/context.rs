@@ -13,12 +13,12 @@ use kernel_verbs_abi::sleep::Activity;
 use kernel_verbs_abi::verbs::{DeviceAttr, DeviceFeatures, GidEntry, PortAttr};
 use zerocopy::IntoBytes;
 
-use crate::executor::Waiters;
 use crate::link::Link;
 use crate::pages::{NewRing, Pages};
+use crate::readiness::ContextEvents;
 use crate::submit::{RING_SLOTS, Submitter};
 use crate::time::Deadline;
-use crate::wait::Patience;
+use crate::wait::Wait;
 use crate::work_queue::QueueTable;
 use crate::{Result, Wake};
 
@@ -31,7 +31,7 @@ pub(crate) struct State {
     pub queues: QueueTable,
     /// Events name a QP by its handle, and users by its number.
     pub qp_numbers: RefCell<HashMap<Handle, u32>>,
-    pub waiters: Waiters,
+    pub events: ContextEvents,
     device: DeviceAttr,
     ring: Option<Pages>,
 }
@@ -48,7 +48,7 @@ impl Context {
             submitter: Submitter::new(link, handle, ring.memory),
             queues: QueueTable::default(),
             qp_numbers: RefCell::default(),
-            waiters: Waiters::default(),
+            events: ContextEvents::new(link, handle),
             device: DeviceAttr::default(),
             ring: Some(pages),
         };
@@ -87,7 +87,7 @@ impl Context {
     ) -> Result<T> {
         let unreported = wake.contains(Wake::MEMORY)
             && !self.0.device.features.contains(DeviceFeatures::WAKES_MEMORY_WATCHERS);
-        Patience::new(self.link(), Activity::from_bits_retain(wake.bits()), deadline.into())
+        Wait::new(self.link(), Activity::from_bits_retain(wake.bits()), deadline.into())
             .napping(unreported)
             .until(look)
     }

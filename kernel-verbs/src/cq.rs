@@ -1,13 +1,11 @@
 //! Completion queues that hand buffers back.
 
 use core::ops::Deref;
-use core::pin::Pin;
-use core::task::{self, Poll};
 
 use kernel_verbs_abi::verbs::{WcStatus, WorkCompletion};
 
 use crate::time::Deadline;
-use crate::{Buffer, Buffers, Context, Error, Result, Wake, raw};
+use crate::{Buffer, Buffers, Context, Error, Result, raw};
 
 /// Which completions give an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,9 +105,8 @@ impl CompletionQueue {
     /// The next completion. It spins briefly, then sleeps.
     #[inline(always)]
     pub fn wait(&self, deadline: impl Into<Deadline>) -> Result<Completion> {
-        self.0.context().wait_until(
-            Wake::COMPLETION,
-            deadline,
+        self.0.readiness().wait(
+            deadline.into(),
             #[inline(always)]
             || self.poll().transpose(),
         )?
@@ -117,8 +114,8 @@ impl CompletionQueue {
 
     /// The next completion, as a future for [`Context::block_on`] or an executor that calls
     /// [`Context::wake_tasks`]. Dropping the future loses nothing.
-    pub fn next(&self) -> impl Future<Output = Result<Completion>> + '_ {
-        Next { cq: self, _pinned: core::marker::PhantomPinned }
+    pub async fn next(&self) -> Result<Completion> {
+        self.0.readiness().when(|| self.poll().transpose()).await?
     }
 
     /// Asks for one event (`ibv_req_notify_cq`).
@@ -156,35 +153,5 @@ impl CompletionQueue {
     /// Names it in asynchronous events.
     pub fn handle(&self) -> u32 {
         self.0.handle()
-    }
-}
-
-/// Pinned, so that its address can be its ticket among the waiters.
-struct Next<'a> {
-    cq: &'a CompletionQueue,
-    _pinned: core::marker::PhantomPinned,
-}
-
-impl Next<'_> {
-    fn ticket(&self) -> usize {
-        core::ptr::from_ref(self).addr()
-    }
-}
-
-impl Future for Next<'_> {
-    type Output = Result<Completion>;
-
-    fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if let Some(outcome) = self.cq.poll().transpose() {
-            return Poll::Ready(outcome);
-        }
-        self.cq.0.context().0.waiters.insert(self.ticket(), &self.cq.0, task.waker());
-        Poll::Pending
-    }
-}
-
-impl Drop for Next<'_> {
-    fn drop(&mut self) {
-        self.cq.0.context().0.waiters.remove(self.ticket());
     }
 }

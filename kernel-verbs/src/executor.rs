@@ -1,86 +1,175 @@
-//! Waking the tasks that wait for completions.
+//! Running futures: this library's executor, and the hook for any other.
 
-use alloc::sync::Arc;
-use alloc::task::Wake as WakeTask;
-use alloc::vec::Vec;
-use core::cell::RefCell;
-use core::pin::pin;
-use core::sync::atomic::{AtomicBool, Ordering};
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::rc::{Rc, Weak};
+use core::cell::{Cell, RefCell};
+use core::future::poll_fn;
+use core::pin::{Pin, pin};
 use core::task::{self, Poll, Waker};
 
-use crate::time::{Deadline, Instant};
-use crate::{Context, Error, Result, Wake, raw};
+use kernel_verbs_abi::sleep::Activity;
 
-/// The pending futures of a context: each one's ticket, queue and task.
-#[derive(Default)]
-pub(crate) struct Waiters(RefCell<Vec<(usize, raw::CompletionQueue, Waker)>>);
-
-impl Waiters {
-    pub fn insert(&self, ticket: usize, cq: &raw::CompletionQueue, waker: &Waker) {
-        self.remove(ticket);
-        let waiter = (ticket, cq.clone(), waker.clone());
-        self.0.borrow_mut().push(waiter);
-    }
-
-    pub fn remove(&self, ticket: usize) {
-        drop(self.take(|waiting, _| waiting == ticket));
-    }
-
-    /// The waker is used after the borrow has ended, because it may run any code.
-    fn take(&self, wanted: impl Fn(usize, &raw::CompletionQueue) -> bool) -> Option<Waker> {
-        let mut waiters = self.0.borrow_mut();
-        let index = waiters.iter().position(|(ticket, cq, _)| wanted(*ticket, cq))?;
-        Some(waiters.swap_remove(index).2)
-    }
-
-    fn wake_ready(&self) -> bool {
-        let mut any = false;
-        while let Some(waker) = self.take(|_, cq| cq.has_news()) {
-            waker.wake();
-            any = true;
-        }
-        any
-    }
-}
-
-struct Woken(AtomicBool);
-
-impl WakeTask for Woken {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Ordering::Release);
-    }
-}
+use crate::block_on::block_on;
+use crate::clock::Deadline;
+use crate::link::Link;
+use crate::run_queue::RunQueue;
+use crate::sleepers::{Dispatch, Parker};
+use crate::wait::Wait;
+use crate::{Context, Result};
 
 impl Context {
-    /// Sleeps until a task that awaits one of this context's queues can go on, and wakes it.
-    /// An executor calls this when it has nothing to run.
+    /// Sleeps until one of this library's futures can go on, and wakes its task. Another executor
+    /// calls this when it has nothing to run, or has a thread call it in a loop.
+    ///
+    /// It also returns if any thread has woken such a task since the last call on this context.
     pub fn wake_tasks(&self, deadline: impl Into<Deadline>) -> Result<()> {
-        self.wait_until(Wake::COMPLETION, deadline, || self.0.waiters.wake_ready().then_some(()))
+        let (link, events) = (self.link(), &self.0.events);
+        Wait::new(link, Activity::READY, deadline.into()).on(events.task_woken()).until(|| {
+            link.dispatch();
+            events.has_woken_tasks().then_some(())
+        })?;
+        events.forget_woken_tasks();
+        if link.is_lost() {
+            link.dispatch();
+            return Err(link.lost());
+        }
+        Ok(())
     }
 
-    /// Runs `future` to its end, and sleeps whenever it waits for this context's completions.
+    /// Runs `future` to its end, and sleeps whenever it is pending. It may wait for anything, in any
+    /// context, and any thread may wake it.
     pub fn block_on<F: Future>(
         &self,
         deadline: impl Into<Deadline>,
         future: F,
     ) -> Result<F::Output> {
-        let end = deadline.into().instant();
-        let woken = Arc::new(Woken(AtomicBool::new(false)));
-        let waker = Waker::from(woken.clone());
-        let mut future = pin!(future);
-        loop {
-            if let Poll::Ready(output) =
-                future.as_mut().poll(&mut task::Context::from_waker(&waker))
-            {
-                return Ok(output);
+        let link = self.link();
+        let outcome = block_on(link, &Parker::new(link.platform), deadline.into(), future);
+        self.0.events.forget_woken_tasks();
+        outcome
+    }
+}
+
+/// Runs many tasks on one thread. They may borrow what lives for `'a`, and need not be `Send`.
+/// Dropping the executor drops the tasks that have not ended.
+///
+/// ```no_run
+/// use core::time::Duration;
+/// use kernel_verbs::{Executor, Result, time};
+///
+/// fn sum_later() -> Result<u32> {
+///     let executor = Executor::new();
+///     let [a, b] = [1, 2].map(|n| {
+///         executor.spawn(async move { time::timer(Duration::from_millis(5)).await.map(|()| n) })
+///     });
+///     executor.block_on(Duration::from_secs(1), async { Ok(a.await? + b.await?) })?
+/// }
+/// ```
+pub struct Executor<'a>(Rc<Tasks<'a>>);
+
+type Task<'a> = Pin<Box<dyn Future<Output = ()> + 'a>>;
+
+struct Tasks<'a> {
+    /// A task is taken out while it runs, so that it can spawn others.
+    waiting: RefCell<BTreeMap<u64, Task<'a>>>,
+    last_key: Cell<u64>,
+    queue: RunQueue,
+}
+
+impl<'a> Executor<'a> {
+    /// An executor without tasks.
+    pub fn new() -> Self {
+        let (waiting, last_key) = Default::default();
+        Self(Rc::new(Tasks { waiting, last_key, queue: RunQueue::new() }))
+    }
+
+    /// Adds a task, which runs during [`block_on`](Self::block_on).
+    pub fn spawn<T: 'a>(&self, future: impl Future<Output = T> + 'a) -> JoinHandle<T> {
+        let outcome = Rc::new(Outcome { value: Cell::new(None), waker: Cell::new(None) });
+        let handle = JoinHandle(outcome.clone());
+        let task = async move {
+            outcome.value.set(Some(future.await));
+            if let Some(waker) = outcome.waker.take() {
+                waker.wake();
             }
-            if Instant::now() >= end {
-                return Err(Error::TimedOut);
+        };
+        let key = self.0.last_key.get() + 1;
+        self.0.last_key.set(key);
+        self.0.waiting.borrow_mut().insert(key, Box::pin(task));
+        self.0.queue.add(key);
+        handle
+    }
+
+    /// A handle with which a task can spawn others.
+    pub fn spawner(&self) -> Spawner<'a> {
+        Spawner(Rc::downgrade(&self.0))
+    }
+
+    /// Runs `future` to its end, and the tasks meanwhile. It sleeps whenever all are pending.
+    pub fn block_on<F: Future>(
+        &self,
+        deadline: impl Into<Deadline>,
+        future: F,
+    ) -> Result<F::Output> {
+        let (link, mut future) = (Link::get()?, pin!(future));
+        let with_tasks = poll_fn(|task| {
+            let output = future.as_mut().poll(task);
+            if output.is_pending() {
+                self.run_woken(task.waker());
             }
-            self.wait_until(Wake::COMPLETION, end, || {
-                self.0.waiters.wake_ready();
-                woken.0.swap(false, Ordering::Acquire).then_some(())
-            })?;
+            output
+        });
+        block_on(link, &Parker::new(link.platform), deadline.into(), with_tasks)
+    }
+
+    /// Runs one round, so that tasks that keep waking each other starve neither the deadline nor
+    /// those that wait for the proxy.
+    fn run_woken(&self, owner: &Waker) {
+        let Tasks { waiting, queue, .. } = &*self.0;
+        for _ in 0..=queue.len() {
+            let Some(entry) = queue.pop(owner) else { return };
+            let key = entry.key;
+            let Some(mut task) = waiting.borrow_mut().remove(&key) else { continue };
+            if task.as_mut().poll(&mut task::Context::from_waker(&entry.into())).is_pending() {
+                waiting.borrow_mut().insert(key, task);
+            }
         }
+        owner.wake_by_ref();
+    }
+}
+
+impl Default for Executor<'_> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// Spawns tasks on an [`Executor`], without keeping it alive.
+#[derive(Clone)]
+pub struct Spawner<'a>(Weak<Tasks<'a>>);
+
+impl<'a> Spawner<'a> {
+    /// As [`Executor::spawn`]. Gives `None` if the executor has been dropped.
+    pub fn spawn<T: 'a>(&self, future: impl Future<Output = T> + 'a) -> Option<JoinHandle<T>> {
+        Some(Executor(self.0.upgrade()?).spawn(future))
+    }
+}
+
+/// The future of a task's output. If it is dropped, the task runs on. If the executor is dropped
+/// before the task has ended, it stays pending.
+pub struct JoinHandle<T>(Rc<Outcome<T>>);
+
+struct Outcome<T> {
+    value: Cell<Option<T>>,
+    waker: Cell<Option<Waker>>,
+}
+
+impl<T> Future for JoinHandle<T> {
+    type Output = T;
+
+    fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<T> {
+        self.0.waker.set(Some(task.waker().clone()));
+        self.0.value.take().map_or(Poll::Pending, Poll::Ready)
     }
 }

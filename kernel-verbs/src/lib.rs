@@ -28,6 +28,7 @@
 //! | get memory | [`Buffer`] (exclusive), [`SharedBuffer`] (read-only), [`Region`] (remotely accessible) |
 //! | post | [`QueuePair`], [`Request`], [`SharedReceiveQueue`] |
 //! | complete | [`CompletionQueue`], [`Completion`] |
+//! | wait for many things | [`WaitSet`], [`Executor`], [`time`] |
 //! | connect by address | [`cm`], [`Port::resolve`] |
 //! | write C-style verbs | [`raw`] |
 //! | run on another kernel | [`Platform`], [`attach`] |
@@ -40,9 +41,13 @@
 extern crate alloc;
 
 mod address;
+mod attach;
+mod block_on;
+mod clock;
 pub mod cm;
 mod context;
 mod cq;
+mod device;
 mod error;
 mod event;
 mod executor;
@@ -54,26 +59,35 @@ mod pages;
 mod path;
 mod pd;
 mod platform;
+mod pollable;
 mod port;
 mod qp;
 pub mod raw;
+mod reactor;
+mod readiness;
 mod request;
+mod run_queue;
+mod sleepers;
 mod srq;
 mod stream;
 mod submit;
+mod sync;
 pub mod time;
 mod wait;
+mod wait_set;
 mod work_queue;
 
 pub use kernel_verbs_abi::mailbox::MAILBOX_BYTES;
 pub use kernel_verbs_abi::verbs::*;
 
 pub use address::{AddressHandle, Remote};
+pub use attach::attach;
 pub use context::Context;
 pub use cq::{Completion, CompletionQueue, Notify};
 pub use error::{Error, PostError, Refused, Result};
 pub use event::{AsyncEvent, Subject};
-pub use link::{Counters, attach, counters, stop_requested};
+pub use executor::{Executor, JoinHandle, Spawner};
+pub use link::{Counters, counters, stop_requested};
 pub use memory::{
     Buffer, Buffers, Inline, MemoryWindow, Region, RegionSlice, SharedBuffer, SharedSlice, Sink,
     Source,
@@ -81,9 +95,11 @@ pub use memory::{
 pub use path::Path;
 pub use pd::ProtectionDomain;
 pub use platform::Platform;
+pub use pollable::{Pollable, StopRequest};
 pub use port::Port;
 pub use qp::{Batch, Connection, QpConfig, QueuePair, RC, UC, UD, state, transport};
 pub use request::{Request, operation};
 pub use srq::SharedReceiveQueue;
 pub use stream::Stream;
 pub use wait::Wake;
+pub use wait_set::WaitSet;

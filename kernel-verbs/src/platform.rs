@@ -5,7 +5,7 @@ use core::ptr::NonNull;
 use core::sync::atomic::AtomicU32;
 use core::time::Duration;
 
-use kernel_verbs_abi::mailbox::{MAILBOX_LINES, Mailbox};
+use kernel_verbs_abi::mailbox::MAILBOX_LINES;
 use kernel_verbs_abi::shared::SharedLines;
 use spin::Once;
 
@@ -19,6 +19,9 @@ use spin::Once;
 ///   memory that stays mapped, and that nothing else in the guest uses.
 /// - A page keeps the address that [`physical_address`](Self::physical_address) gave for as long as
 ///   it is allocated. The device reads and writes it there.
+/// - [`has_thread_pointer`](Self::has_thread_pointer) and
+///   [`fence_other_threads`](Self::fence_other_threads) always give the same answer, and it is true
+///   only if what they describe holds.
 pub unsafe trait Platform: Sync {
     /// The device's shared memory.
     fn mailbox(&self) -> NonNull<u8>;
@@ -27,13 +30,14 @@ pub unsafe trait Platform: Sync {
     fn ring_doorbell(&self);
 
     /// Waits for the proxy's interrupt, at most for `timeout`. It may return early. An interrupt
-    /// that came since the last call must end this one at once.
+    /// that came since the last call must end this one at once. One thread at a time calls it,
+    /// but not always the same one.
     fn sleep(&self, timeout: Duration);
 
     /// The guest-physical address of the byte at a virtual `address`, if the proxy can reach it.
     fn physical_address(&self, address: usize) -> Option<u64>;
 
-    /// Lets other threads run. Called while another thread holds the mailbox or sleeps.
+    /// Lets other threads run. Called before each sleep.
     fn yield_now(&self) {}
 
     /// Blocks the calling thread while `word` holds `expected`, at most for `timeout`. It may
@@ -53,10 +57,24 @@ pub unsafe trait Platform: Sync {
     fn interrupt_sleep(&self) -> bool {
         false
     }
+
+    /// Whether the word at `fs:0` is readable on every thread, and is a nonzero value that no other
+    /// running thread has, as with x86-64 thread-local storage. Each thread then gets a submission
+    /// ring of its own.
+    fn has_thread_pointer(&self) -> bool {
+        false
+    }
+
+    /// Makes every other running thread execute a full memory fence before this returns, as Linux's
+    /// `membarrier` does. With one processor there is nothing to do. Returns false if the kernel
+    /// cannot. Without it and the thread pointer, every post and poll takes a mutex.
+    fn fence_other_threads(&self) -> bool {
+        false
+    }
 }
 
 /// Kernels add a timeout to their clocks, so none is given one that could overflow.
-const LONGEST_FUTEX_WAIT: Duration = Duration::from_secs(3600);
+pub(crate) const LONGEST_FUTEX_WAIT: Duration = Duration::from_secs(3600);
 
 static PLATFORM: Once<&'static dyn Platform> = Once::new();
 
@@ -79,9 +97,9 @@ pub(crate) fn futex_wake(word: &AtomicU32) {
     }
 }
 
-pub(crate) fn mailbox_of(platform: &'static dyn Platform) -> Mailbox {
-    // SAFETY: the trait promises this many lines, mapped for good.
-    Mailbox::new(unsafe { SharedLines::new(platform.mailbox(), MAILBOX_LINES) })
+pub(crate) fn mailbox_lines(platform: &'static dyn Platform) -> SharedLines<MAILBOX_LINES> {
+    // SAFETY: whoever implements `Platform` promises this many aligned lines, which stay mapped.
+    unsafe { SharedLines::new(platform.mailbox(), MAILBOX_LINES) }
 }
 
 #[inline(always)]

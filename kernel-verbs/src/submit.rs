@@ -12,7 +12,7 @@ use kernel_verbs_abi::{Handle, RingMemory};
 
 use crate::PostError;
 use crate::link::Link;
-use crate::wait::Patience;
+use crate::wait::Wait;
 
 pub(crate) const RING_SLOTS: u32 = 1024;
 /// The proxy never stalls the ring, so room is only a matter of its getting a turn.
@@ -50,7 +50,7 @@ impl Submitter {
     #[cold]
     fn wait_for_room(&self, slots: u64) -> Result<(), PostError> {
         self.publish();
-        Patience::new(self.link, Activity::ROOM, ROOM_TIMEOUT.into())
+        Wait::new(self.link, Activity::ROOM, ROOM_TIMEOUT.into())
             .until(|| self.ring.has_room(slots).then_some(()))
             .map_err(|_| PostError::RingFull)
     }
@@ -79,7 +79,7 @@ impl Submitter {
     /// On the hypercall path a poll is a hypercall, except for the last look before a sleep.
     #[inline(always)]
     pub fn begin_poll(&self) {
-        if self.by_hypercall && !self.link.sleeper.is_locked() {
+        if self.by_hypercall && !self.link.sleep_is_announced() {
             self.drain();
         }
     }

@@ -1,13 +1,15 @@
-//! Every wait: spin briefly, announce sleep, look once more, sleep.
+//! Every blocking wait: spin briefly, announce the sleep, look once more, and sleep.
 
+use alloc::sync::Arc;
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
-use kernel_verbs_abi::sleep::{Activity, Sleeper};
+use kernel_verbs_abi::sleep::Activity;
 
-use crate::link::Link;
-use crate::mutex::MutexGuard;
-use crate::time::{Deadline, Instant};
+use crate::clock::{Deadline, Instant};
+use crate::device::Device;
+use crate::reactor::{Subscription, Trigger, Waiter};
+use crate::sleepers::{Announcement, Dispatch, Interest, Parker};
 use crate::{Error, Result};
 
 /// Reading the clock costs as much as several looks.
@@ -28,22 +30,57 @@ bitflags::bitflags! {
     }
 }
 
-/// The state of one wait.
-pub(crate) struct Patience<'a> {
-    link: &'a Link,
-    interest: Activity,
-    deadline: Deadline,
-    spins: bool,
-    naps: bool,
-    began: Option<Instant>,
-    announcement: Option<MutexGuard<'a, Sleeper>>,
+/// Something that can end a wait more selectively than an activity does.
+pub(crate) trait Source {
+    /// What to sleep on, in a wait that has slept `sleeps` times. `None` means the activity.
+    fn wakeup(&self, sleeps: u32) -> Option<Wakeup<'_>>;
 }
 
-impl<'a> Patience<'a> {
+pub(crate) enum Wakeup<'a> {
+    /// A ready bit.
+    Bit(u32),
+    /// A waker that the caller has made from this parker.
+    Parker(&'a Arc<Parker>),
+}
+
+impl Source for Arc<Parker> {
+    fn wakeup(&self, _: u32) -> Option<Wakeup<'_>> {
+        Some(Wakeup::Parker(self))
+    }
+}
+
+/// One wait.
+pub(crate) struct Wait<'a> {
+    device: &'a Device,
+    activity: Activity,
+    deadline: Deadline,
+    source: Option<&'a dyn Source>,
+    spins: bool,
+    naps: bool,
+    /// Absent until the first pause, so that a short wait does not pay for it.
+    progress: Option<Progress<'a>>,
+}
+
+struct Progress<'a> {
+    began: Instant,
+    end: Instant,
+    sleeps: u32,
+    announced: Option<(Announcement<'a>, Option<Subscription<'a>>)>,
+}
+
+impl<'a> Wait<'a> {
+    /// A wait that looks again after each `activity` of the proxy.
     #[inline(always)]
-    pub fn new(link: &'a Link, interest: Activity, deadline: Deadline) -> Self {
-        let spins = link.mailbox.spin_nanoseconds().load(Relaxed) != 0;
-        Self { link, interest, deadline, spins, naps: false, began: None, announcement: None }
+    pub fn new(device: &'a Device, activity: Activity, deadline: Deadline) -> Self {
+        let spins = device.mailbox.spin_nanoseconds().load(Relaxed) != 0;
+        Self { device, activity, deadline, source: None, spins, naps: false, progress: None }
+    }
+
+    /// Sleeps on `source` in place of the activity.
+    #[inline(always)]
+    pub fn on(mut self, source: &'a dyn Source) -> Self {
+        self.source = Some(source);
+        self
     }
 
     /// For waits that are expected to be long.
@@ -52,7 +89,7 @@ impl<'a> Patience<'a> {
         self
     }
 
-    /// For waits whose end brings no interrupt.
+    /// For waits whose end brings no interrupt. They sleep in naps, which grow with the wait.
     #[inline(always)]
     pub fn napping(mut self, naps: bool) -> Self {
         self.naps = naps;
@@ -77,47 +114,63 @@ impl<'a> Patience<'a> {
     /// Returns how often to look before the next pause.
     #[inline(never)]
     fn pause(&mut self) -> Result<u32> {
-        let link = self.link;
-        if link.is_lost() {
-            return Err(link.lost());
+        let device = self.device;
+        if device.is_lost() {
+            return Err(device.lost());
         }
         let now = Instant::now();
-        let waited = now - *self.began.get_or_insert(now);
-        let end = self.deadline.instant();
-        self.deadline = end.into();
-        if now >= end {
+        let progress = self.progress.get_or_insert_with(|| Progress {
+            began: now,
+            end: self.deadline.counted_from(now),
+            sleeps: 0,
+            announced: None,
+        });
+        if now >= progress.end {
             return Err(Error::TimedOut);
         }
 
-        let spin = Duration::from_nanos(link.mailbox.spin_nanoseconds().load(Relaxed));
-        if self.announcement.is_some() {
+        let waited = now - progress.began;
+        if let Some((announcement, _subscription)) = progress.announced.take() {
             let nap = (waited / 8).clamp(SHORTEST_NAP, LONGEST_NAP);
-            link.platform.sleep(if self.naps { nap.min(end - now) } else { end - now });
-            self.retract();
-        } else if self.spins && waited < spin {
+            let end = if self.naps { progress.end.min(now + nap) } else { progress.end };
+            announcement.block(end, device);
+            progress.sleeps = progress.sleeps.saturating_add(1);
+            return Ok(1);
+        }
+        let spin = Duration::from_nanos(device.mailbox.spin_nanoseconds().load(Relaxed));
+        if self.spins && waited < spin {
             return Ok(LOOKS_PER_CLOCK_READING);
-        } else {
-            // Other threads get their turn before this one halts the processor.
-            link.platform.yield_now();
-            self.announcement = link.sleeper.try_lock();
-            if let Some(sleeper) = &mut self.announcement {
-                sleeper.announce(link.mailbox.guest_sleep(), self.interest);
-            }
         }
-        Ok(1)
-    }
 
-    #[inline(always)]
-    fn retract(&mut self) {
-        if let Some(sleeper) = self.announcement.take() {
-            sleeper.retract(self.link.mailbox.guest_sleep());
-        }
+        // Other threads get their turn before this one halts the processor.
+        device.platform.yield_now();
+        progress.announced =
+            Some(match self.source.and_then(|source| source.wakeup(progress.sleeps)) {
+                None => (device.sleepers.announce(None, Interest::Activity(self.activity)), None),
+                Some(wakeup) => {
+                    // Without naps, a wake from another thread might never end this one's sleep.
+                    self.naps |= !device.can_interrupt_sleep;
+                    announce_for_waker(device, wakeup)
+                }
+            });
+        Ok(1)
     }
 }
 
-impl Drop for Patience<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        self.retract();
-    }
+fn announce_for_waker<'a>(
+    device: &'a Device,
+    wakeup: Wakeup<'_>,
+) -> (Announcement<'a>, Option<Subscription<'a>>) {
+    let announced = match wakeup {
+        Wakeup::Parker(parker) => (device.sleepers.announce(Some(parker), Interest::Waker), None),
+        Wakeup::Bit(bit) => {
+            let announcement = device.sleepers.announce(None, Interest::Waker);
+            let mut subscription = Subscription::new(&device.reactor, Trigger::Bit(bit));
+            subscription.renew(announcement.parker.clone().into(), Waiter::Thread);
+            (announcement, Some(subscription))
+        }
+    };
+    // No interrupt comes for the bits that were set before the announcement.
+    device.dispatch();
+    announced
 }

@@ -13,8 +13,9 @@ use zerocopy::IntoBytes;
 
 use crate::object::Object;
 use crate::pages::NewRing;
+use crate::readiness::CqReadiness;
 use crate::time::Deadline;
-use crate::wait::Patience;
+use crate::wait::Wait;
 use crate::{Buffers, Context, Error, Notify, Result};
 
 /// The proxy reads the guest's index once a lap, and that costs a cache miss.
@@ -28,6 +29,7 @@ struct State {
     ring: Consumer<SharedLines>,
     depth: Cell<u32>,
     armed: Cell<Option<Notify>>,
+    readiness: CqReadiness,
     object: Object,
 }
 
@@ -46,7 +48,14 @@ impl CompletionQueue {
         let object = Object::new(context, ObjectKind::CQ, handle);
         object.memory.set(Some(pages));
         let ring = Consumer::new(ring.memory);
-        Ok(Self(Rc::new(State { ring, depth: depth.into(), armed: None.into(), object })))
+        let readiness = CqReadiness::new(context.link(), context.0.submitter.context, handle);
+        Ok(Self(Rc::new(State {
+            ring,
+            readiness,
+            depth: depth.into(),
+            armed: None.into(),
+            object,
+        })))
     }
 
     /// Changes its depth, and keeps the completions that it holds.
@@ -128,7 +137,7 @@ impl CompletionQueue {
                 .clone()
                 .find_map(|(index, cq, notify)| Some(cq.take_event(notify)?.map(|()| index)))
         };
-        Patience::new(first.context().link(), interest, deadline).without_spinning().until(look)?
+        Wait::new(first.context().link(), interest, deadline).without_spinning().until(look)?
     }
 
     fn take_event(&self, notify: Notify) -> Option<Result<()>> {
@@ -186,6 +195,11 @@ impl CompletionQueue {
     /// Whether a poll would give a completion or an error.
     pub(crate) fn has_news(&self) -> bool {
         self.0.ring.peek(0).is_some() || self.check_empty().is_err()
+    }
+
+    #[inline(always)]
+    pub(crate) fn readiness(&self) -> &CqReadiness {
+        &self.0.readiness
     }
 
     pub(crate) fn object(&self) -> &Object {

@@ -1,0 +1,198 @@
+//! One object's tie to its ready bit. Blocking calls, futures and wait sets all go through it.
+
+use alloc::sync::Arc;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU64};
+
+use kernel_verbs_abi::Handle;
+use kernel_verbs_abi::command::WatchCq;
+use kernel_verbs_abi::mailbox::ready_bit;
+use kernel_verbs_abi::sleep::Activity;
+use kernel_verbs_abi::verbs::Errno;
+
+use crate::Result;
+use crate::clock::Deadline;
+use crate::link::Link;
+use crate::pollable::{Probe, when};
+use crate::reactor::{TASK_WOKEN_BIT, Trigger};
+use crate::wait::{Source, Wait, Wakeup};
+
+/// No generation of a bit has this value.
+const NEVER_EMPTY: u64 = u64::MAX;
+
+/// A source whose events the proxy keeps. An *attempt* is the hypercall that fetches one, and that
+/// fails with `EAGAIN` if there is none. It is made only if the source may have changed since then.
+#[derive(Clone)]
+pub(crate) struct Readiness(Arc<State>);
+
+struct State {
+    link: &'static Link,
+    bit: u32,
+    /// The generation of the bit at which the last attempt found nothing.
+    empty_at: AtomicU64,
+}
+
+impl State {
+    fn is_pending(&self) -> bool {
+        let has_changed = |generation| self.link.reactor.has_changed(self.bit, generation);
+        u32::try_from(self.empty_at.load(Relaxed)).map_or(true, has_changed) || self.link.is_lost()
+    }
+}
+
+impl Source for State {
+    fn wakeup(&self, _: u32) -> Option<Wakeup<'_>> {
+        Some(Wakeup::Bit(self.bit))
+    }
+}
+
+impl Readiness {
+    pub fn new(link: &'static Link, bit: u32) -> Self {
+        Self(Arc::new(State { link, bit, empty_at: NEVER_EMPTY.into() }))
+    }
+
+    /// Whether an attempt might succeed. It does not leave the guest.
+    pub fn is_pending(&self) -> bool {
+        self.0.is_pending()
+    }
+
+    /// Makes the source pending, and wakes those who wait for it.
+    pub fn notify(&self) {
+        self.0.link.reactor.notify(self.0.bit);
+    }
+
+    pub fn try_take<T>(&self, attempt: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+        if !self.is_pending() {
+            return Ok(None);
+        }
+        let generation = self.0.link.reactor.arm(self.0.bit);
+        match attempt() {
+            Err(error) if error.errno() == Some(Errno::EAGAIN) => {
+                self.0.empty_at.store(generation.into(), Relaxed);
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
+    /// Sleeps until an attempt gives something other than `EAGAIN`.
+    pub fn wait<T>(&self, deadline: Deadline, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        let deadline = deadline.instant().into();
+        loop {
+            if let Some(found) = self.try_take(&mut attempt)? {
+                return Ok(found);
+            }
+            self.wait_for_change(deadline)?;
+        }
+    }
+
+    fn wait_for_change(&self, deadline: Deadline) -> Result<()> {
+        let wait = Wait::new(self.0.link, Activity::NOTICE, deadline).on(&*self.0);
+        wait.without_spinning().until(|| self.is_pending().then_some(()))
+    }
+
+    /// As [`wait`](Self::wait), as a future. Dropping it loses nothing.
+    pub async fn next<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        loop {
+            if let Some(found) = self.try_take(&mut attempt)? {
+                return Ok(found);
+            }
+            when(Trigger::Bit(self.0.bit), || self.is_pending().then_some(())).await?;
+        }
+    }
+
+    /// For a wait set, which forgets the source when the last clone of this value is dropped.
+    pub fn probe(&self) -> Probe {
+        let state = Arc::downgrade(&self.0);
+        Probe::new(Trigger::Bit(self.0.bit), move || Some(state.upgrade()?.is_pending()))
+    }
+}
+
+/// A blocking wait that was woken this often for nothing asks the proxy to watch its queue.
+const SLEEPS_BEFORE_WATCHING: u32 = 8;
+
+/// A completion queue's ready bit. The proxy pays for setting it, and so does that only for a queue
+/// that the guest has asked it to watch.
+pub(crate) struct CqReadiness {
+    link: &'static Link,
+    context: Handle,
+    cq: Handle,
+    is_watched: AtomicBool,
+}
+
+impl CqReadiness {
+    pub fn new(link: &'static Link, context: Handle, cq: Handle) -> Self {
+        Self { link, context, cq, is_watched: false.into() }
+    }
+
+    /// Calls `look` until it finds something: in a tight loop at first, then after each completion.
+    #[inline(always)]
+    pub fn wait<T>(&self, deadline: Deadline, look: impl FnMut() -> Option<T>) -> Result<T> {
+        Wait::new(self.link, Activity::COMPLETION, deadline).on(self).until(look)
+    }
+
+    /// Calls `look` after each change of the queue until it finds something.
+    pub async fn when<T>(&self, mut look: impl FnMut() -> Option<T>) -> Result<T> {
+        match look() {
+            Some(found) => Ok(found),
+            None => when(Trigger::Bit(self.watch()?), look).await,
+        }
+    }
+
+    /// For a wait set. See [`Probe::new`] for `look`.
+    pub fn probe(&self, look: impl Fn() -> Option<bool> + Send + Sync + 'static) -> Result<Probe> {
+        Ok(Probe::new(Trigger::Bit(self.watch()?), look))
+    }
+
+    /// Makes all who wait for the queue look again, after the guest itself has changed it.
+    pub fn notify(&self) {
+        self.link.reactor.notify(ready_bit(self.context, self.cq));
+        self.link.sleepers.wake(Activity::COMPLETION | Activity::SOLICITED);
+    }
+
+    fn watch(&self) -> Result<u32> {
+        if !self.is_watched.load(Acquire) {
+            self.link.call(self.context, &WatchCq { cq: self.cq })?;
+            self.is_watched.store(true, Release);
+        }
+        Ok(ready_bit(self.context, self.cq))
+    }
+}
+
+impl Source for CqReadiness {
+    fn wakeup(&self, sleeps: u32) -> Option<Wakeup<'_>> {
+        // Where a sleep cannot be interrupted, waiting for a bit means napping.
+        let is_worth_it = self.link.can_interrupt_sleep
+            && (sleeps >= SLEEPS_BEFORE_WATCHING || self.is_watched.load(Relaxed));
+        is_worth_it.then(|| self.watch().ok().map(Wakeup::Bit))?
+    }
+}
+
+/// What a context needs for its own waits.
+pub(crate) struct ContextEvents {
+    pub asynchronous: Readiness,
+    task_woken: Readiness,
+}
+
+impl ContextEvents {
+    pub fn new(link: &'static Link, context: Handle) -> Self {
+        let asynchronous = Readiness::new(link, ready_bit(context, Handle::NONE));
+        let events = Self { asynchronous, task_woken: Readiness::new(link, TASK_WOKEN_BIT) };
+        events.forget_woken_tasks();
+        events
+    }
+
+    /// Whether the waker of a task has been called, by any thread, since they were last forgotten.
+    pub fn has_woken_tasks(&self) -> bool {
+        self.task_woken.is_pending()
+    }
+
+    pub fn forget_woken_tasks(&self) {
+        let State { link, bit, empty_at } = &*self.task_woken.0;
+        empty_at.store(link.reactor.arm(*bit).into(), Relaxed);
+    }
+
+    /// Ends a wait when the waker of a task is called.
+    pub fn task_woken(&self) -> &dyn Source {
+        &*self.task_woken.0
+    }
+}
