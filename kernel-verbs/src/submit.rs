@@ -25,7 +25,7 @@ pub(crate) struct Submitter {
     pub ring: Producer<Slots>,
     pub link: &'static Link,
     pub context: Handle,
-    mailbox: Mailbox,
+    mailbox: &'static Mailbox,
     waker: Waker,
     by_hypercall: bool,
 }
@@ -36,7 +36,7 @@ impl Submitter {
             ring: Producer::new(memory),
             link,
             context,
-            mailbox: link.mailbox,
+            mailbox: &link.mailbox,
             waker: Waker::default(),
             by_hypercall: link.data_path == DataPath::HYPERCALL,
         }

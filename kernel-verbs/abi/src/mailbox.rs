@@ -3,10 +3,11 @@
 //! It holds the host's greeting and status, both sides' sleep words, and one hypercall at a time.
 
 use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::Handle;
 use crate::command::Verb;
+use crate::ready::ReadyBits;
 use crate::shared::{LINE_BYTES, LINE_WORDS, Lines, SharedLines, word_from};
 use crate::verbs::Errno;
 
@@ -23,16 +24,14 @@ pub const MAGIC: u64 = u64::from_le_bytes(*b"univerbs");
 /// How many ready bits there are. A set bit hints that one of the sources that share it has changed.
 pub const READY_BITS: u32 = 1 << 14;
 
-// Even lines only, because processors fetch lines in pairs.
+// Even lines only, because processors fetch lines in pairs. Line 12, and 32 to 63, are `ready`'s.
 const GREETING_LINE: u64 = 0;
 const STATUS_LINE: u64 = 2;
 const PROXY_SLEEP_LINE: u64 = 4;
 const GUEST_SLEEP_LINE: u64 = 6;
 const CALL_LINE: u64 = 8;
 const REPLY_LINE: u64 = 10;
-const READY_SUMMARY_LINE: u64 = 12;
 const REASON_LINE: u64 = 16;
-const READY_LINE: u64 = 32;
 const BODY_LINE: u64 = 64;
 
 /// The ready bit of a completion queue, connection or listener. [`Handle::NONE`] stands for the
@@ -79,7 +78,7 @@ pub struct Call {
 }
 
 /// A view of the mailbox. Nothing read from it is trusted by the proxy.
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Mailbox(SharedLines<MAILBOX_LINES>);
 
 impl Mailbox {
@@ -171,41 +170,10 @@ impl Mailbox {
         &self.0.line(CALL_LINE)[3]
     }
 
-    /// Proxy: sets a ready bit, after publishing the change that it stands for.
+    /// Proxy: sets a ready bit, as [`ReadyBits::set`] does.
     #[inline]
-    pub fn mark_ready(&self, bit: u32) {
-        let word = (bit % READY_BITS / 64) as usize;
-        // A word that had a bit already is in the summary, or the guest is on its way to it.
-        if self.word(READY_LINE, word).fetch_or(1 << (bit % 64), AcqRel) == 0 {
-            self.word(READY_SUMMARY_LINE, word / 64).fetch_or(1 << (word % 64), AcqRel);
-        }
-    }
-
-    /// Guest: whether any ready bit may be set.
-    #[inline]
-    pub fn any_ready(&self) -> bool {
-        self.ready_summary().iter().any(|word| word.load(Relaxed) != 0)
-    }
-
-    /// Guest: clears the ready bits, and calls `each` with those that were set.
-    pub fn take_ready(&self, mut each: impl FnMut(u32)) {
-        fn take_bits(word: &AtomicU64, first: u32, mut each: impl FnMut(u32)) {
-            let mut bits = if word.load(Relaxed) == 0 { 0 } else { word.swap(0, AcqRel) };
-            while bits != 0 {
-                each(first + bits.trailing_zeros());
-                bits &= bits - 1;
-            }
-        }
-        for (index, summary) in (0..).zip(self.ready_summary()) {
-            take_bits(summary, 64 * index, |word| {
-                take_bits(self.word(READY_LINE, word as usize), 64 * word, &mut each);
-            });
-        }
-    }
-
-    /// One bit for each word of ready bits that is not zero.
-    fn ready_summary(&self) -> &[AtomicU64] {
-        &self.0.line(READY_SUMMARY_LINE)[..READY_BITS as usize / 64 / 64]
+    pub fn mark_ready(&self, bit: u32) -> bool {
+        ReadyBits(self.0).set(bit)
     }
 
     /// Guest: publishes a call whose body is already written.

@@ -157,18 +157,14 @@ fn the_mailbox_has_each_word_in_its_place() {
 }
 
 #[test]
-fn ready_bits_have_their_places_and_are_taken_once() {
+fn ready_bits_have_their_places_and_are_new_only_once() {
     let bits =
         [ready_bit(Handle { bits: 0x10_0001 }, Handle { bits: 0x20_0003 }), ready_bit_of_stream(1)];
     let found = written(MAILBOX_BYTES, |start| {
         // SAFETY: the memory has the mailbox's size, and outlives the view.
         let mailbox = Mailbox::new(unsafe { SharedLines::new(start, MAILBOX_LINES) });
-        bits.into_iter().for_each(|bit| mailbox.mark_ready(bit));
-        let mut taken = Vec::new();
-        mailbox.take_ready(|bit| taken.push(bit));
-        mailbox.take_ready(|bit| taken.push(bit));
-        assert_eq!((taken, mailbox.any_ready()), (vec![1027, 16382], false));
-        bits.into_iter().for_each(|bit| mailbox.mark_ready(bit));
+        assert_eq!(bits.map(|bit| mailbox.mark_ready(bit)), [true; 2]);
+        assert_eq!(bits.map(|bit| mailbox.mark_ready(bit)), [false; 2]);
     });
     assert_eq!(found, [(768, 1 << 16), (792, 1 << 63), (2176, 8), (4088, 1 << 62)]);
 }

@@ -168,6 +168,8 @@ pub struct Description {
     pub device: DeviceAttr,
     /// Its ports, from port 1 on.
     pub ports: Vec<PortAttr>,
+    /// Each limit of `device` that a proxy's quota has lowered, by name, with that quota's flag.
+    pub quota_flags: Vec<(String, String)>,
 }
 
 impl Description {
@@ -178,7 +180,12 @@ impl Description {
             .map(|port| device.query_port(context, port))
             .collect::<Result<_>>();
         device.close(context);
-        Ok(Self { device: attr, ports: ports? })
+        Ok(Self { device: attr, ports: ports?, quota_flags: Vec::new() })
+    }
+
+    /// The proxy's flag that has lowered `limit`, a field of [`DeviceAttr`] such as `max_qp_wr`.
+    pub fn quota_flag(&self, limit: &str) -> Option<&str> {
+        self.quota_flags.iter().find(|(name, _)| name == limit).map(|(_, flag)| flag.as_str())
     }
 }
 

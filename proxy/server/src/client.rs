@@ -1,22 +1,24 @@
 //! The launcher's side of the proxy's socket.
 
 use std::io;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use kernel_verbs_abi::mailbox::{DataPath, Mailbox};
+use rustix::io::retry_on_intr;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
-use rustix::net::{
-    AddressFamily, RecvFlags, SocketAddrUnix, SocketFlags, SocketType, connect, socket_with,
-};
+use rustix::net::{RecvFlags, SocketAddrUnix, connect};
+use univerbs_device::Description;
+use univerbs_paths::{CacheEntry, PortAddress};
 use zerocopy::FromBytes;
 
-use crate::CacheEntry;
 use crate::mapped::Mapped;
-use crate::protocol::{self, Grant, PortAddress, Reply, Request, Segment, Status};
-use univerbs_device::Description;
+use crate::poller::signal;
+use crate::protocol::{self, Attach, Grant, Reply, Request, Segment};
+use crate::status::Status;
 
 /// Even with every byte of their names escaped, this many fit a message.
 const ENTRIES_PER_MESSAGE: usize = 400;
@@ -53,17 +55,13 @@ impl<'a> GuestSpec<'a> {
 /// A connection to a proxy. It serves one request.
 pub struct Connection(pub(crate) OwnedFd);
 
-/// A new socket of the kind that the proxy speaks on.
-pub fn new_socket() -> io::Result<OwnedFd> {
-    Ok(socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
-}
-
 impl Connection {
     /// Connects to the proxy that listens at `path`.
     pub fn open(path: &Path) -> io::Result<Self> {
-        let socket = new_socket()?;
+        let socket = protocol::new_socket()?;
         set_socket_timeout(&socket, Timeout::Send, Some(TIMEOUT))?;
-        connect(&socket, &SocketAddrUnix::new(path)?)?;
+        let address = SocketAddrUnix::new(path)?;
+        retry_on_intr(|| connect(&socket, &address))?;
         Ok(Self(socket))
     }
 
@@ -78,12 +76,16 @@ impl Connection {
     /// Asks what a guest would find.
     pub fn describe(self) -> io::Result<Description> {
         let decode = |reply| {
-            let Reply::Description { device, ports } = reply else { return None };
+            let Reply::Description { device, ports, quota_flags } = reply else { return None };
             let ports = ports
                 .iter()
                 .map(|port| FromBytes::read_from_bytes(port).ok())
                 .collect::<Option<_>>()?;
-            Some(Description { device: FromBytes::read_from_bytes(&device).ok()?, ports })
+            Some(Description {
+                device: FromBytes::read_from_bytes(&device).ok()?,
+                ports,
+                quota_flags,
+            })
         };
         decode(self.ask(&Request::Describe, &[])?.0).ok_or(io::ErrorKind::InvalidData.into())
     }
@@ -93,7 +95,12 @@ impl Connection {
         let GuestSpec { name, ram, segments, data_path, streams, grants } = guest;
         let fds: Vec<_> = [ram].into_iter().chain(streams.iter().map(AsFd::as_fd)).collect();
         let (_, fds) = self.ask(
-            &Request::Attach { name: name.into(), segments, data_path: data_path.0, grants },
+            &Request::Attach(Attach {
+                name: name.into(),
+                segments,
+                data_path: data_path.0,
+                grants,
+            }),
             &fds,
         )?;
         let [mailbox, doorbell, interrupt]: [OwnedFd; 3] =
@@ -109,8 +116,21 @@ impl Connection {
 
     fn ask(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> io::Result<(Reply, Vec<OwnedFd>)> {
         set_socket_timeout(&self.0, Timeout::Recv, Some(TIMEOUT))?;
-        protocol::send(self.0.as_fd(), request, fds)?;
-        match protocol::receive(self.0.as_fd(), RecvFlags::empty()) {
+        // A proxy that turns a client away says why, and closes without reading its request. The
+        // send may then fail, or the first receive, and the reason is still there to be read.
+        match protocol::send(self.0.as_fd(), request, fds) {
+            Err(error) if !matches!(error.kind(), BrokenPipe | ConnectionReset) => {
+                return Err(error);
+            }
+            _ => {}
+        }
+        let receive = || protocol::receive(self.0.as_fd(), RecvFlags::empty());
+        match receive()
+            .or_else(|error| if error.kind() == ConnectionReset { receive() } else { Err(error) })
+        {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Err(io::Error::other("the proxy has closed the connection: see its log"))
+            }
             Ok((Reply::Refused(reason), _)) => Err(io::Error::other(reason)),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 Err(io::Error::other(format!("the proxy has not answered for {TIMEOUT:?}")))
@@ -154,21 +174,16 @@ impl Attachment {
 
     /// Asks the guest to finish.
     pub fn request_stop(&self) {
-        self.view.view.stop_requested().store(1, SeqCst);
-        self.view.view.notices().fetch_add(1, SeqCst);
+        self.view.stop_requested().store(1, SeqCst);
+        self.view.notices().fetch_add(1, SeqCst);
         signal(&self.interrupt);
     }
 
     /// Tells the guest that its device is gone, unless the proxy has already said why.
     pub fn declare_lost(&self, reason: &str) {
-        if !self.view.view.is_lost() {
-            self.view.view.declare_lost(reason);
+        if !self.view.is_lost() {
+            self.view.declare_lost(reason);
         }
         signal(&self.interrupt);
     }
-}
-
-/// It fails only if the counter is full, and then the reader is woken anyway.
-pub(crate) fn signal(eventfd: &OwnedFd) {
-    let _ = rustix::io::write(eventfd, &1_u64.to_ne_bytes());
 }

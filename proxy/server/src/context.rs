@@ -1,20 +1,17 @@
-//! One context of a guest: its rings and its objects.
+//! One context of a guest, and its objects.
 
 use std::collections::VecDeque;
 
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::{Event, ObjectKind};
-use kernel_verbs_abi::shared::SharedLines;
-use kernel_verbs_abi::submission::Consumer;
-
-use crate::handles::{Handles, INDEX_BITS, MAX_HANDLES};
-use crate::mapped::Mapped;
-use crate::quota::Usage;
-use crate::relay::{Relay, RelayQueues};
 use univerbs_device::{
     AhId, CmId, ContextId, Cookie, Errno, Error, Gid, MrId, MwId, PdId, QpCapacity, QpId, QpState,
     QpType, Result, SrqId,
 };
+
+use crate::handles::{Handles, INDEX_BITS, MAX_HANDLES};
+use crate::quota::Usage;
+use crate::relay::Relay;
 
 const CONTEXT_BITS: u32 = 4;
 pub(crate) const MAX_CONTEXTS: u32 = 1 << CONTEXT_BITS;
@@ -23,19 +20,19 @@ const MAX_EVENTS: usize = 1 << 14;
 
 /// The indices that lead to an object. They are its cookie in the device.
 #[derive(Clone, Copy)]
-pub(crate) struct Place {
+pub(crate) struct ObjectPath {
     pub guest: u32,
     pub context: u32,
     pub object: u32,
 }
 
-impl From<Place> for Cookie {
-    fn from(Place { guest, context, object }: Place) -> Self {
+impl From<ObjectPath> for Cookie {
+    fn from(ObjectPath { guest, context, object }: ObjectPath) -> Self {
         Self((guest << CONTEXT_BITS | context) << INDEX_BITS | object)
     }
 }
 
-impl From<Cookie> for Place {
+impl From<Cookie> for ObjectPath {
     #[inline(always)]
     fn from(Cookie(bits): Cookie) -> Self {
         let owner = bits >> INDEX_BITS;
@@ -49,10 +46,9 @@ impl From<Cookie> for Place {
 
 pub(crate) struct Context {
     pub id: ContextId,
-    pub ring: Mapped<Consumer<SharedLines>>,
     pub objects: Handles<Object>,
-    pub relays: RelayQueues,
     pub events: VecDeque<Event>,
+    /// What the context and its rings count against the quotas, without its objects.
     pub usage: Usage,
 }
 
@@ -123,6 +119,15 @@ impl Context {
         qp: QP, Body::Qp(qp) => qp, &mut Qp;
         srq: SRQ, Body::Srq { id, .. } => *id, SrqId;
         cm: CM_ID, Body::Cm(id) => *id, CmId;
+    }
+
+    /// The completion queue at an index of the table.
+    #[inline(always)]
+    pub fn relay_at(&mut self, index: u32) -> Option<&mut Relay> {
+        match &mut self.objects.at(index)?.1.body {
+            Body::Cq(relay) => Some(relay),
+            _ => None,
+        }
     }
 
     pub fn queue_event(&mut self, event: Event) {

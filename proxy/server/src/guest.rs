@@ -1,49 +1,35 @@
-//! An attached guest, and its share of each turn of the loop.
+//! An attached guest, and its share of each turn of the proxy's loop.
+//!
+//! The share is the guest's, not a context's or a ring's, so opening more of those buys no time.
 
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
-use kernel_verbs_abi::command::Verb;
-use kernel_verbs_abi::mailbox::{Call, Mailbox};
+use kernel_verbs_abi::Handle;
+use kernel_verbs_abi::command::{self, ObjectKind};
+use kernel_verbs_abi::mailbox::{Call, Mailbox, ready_bit};
 use kernel_verbs_abi::sleep::{Activity, Sleeper, Waker};
-use kernel_verbs_abi::submission::MAX_SLOTS;
+use univerbs_device::{Event, Subject};
+use univerbs_paths::PathCache;
 
-use crate::client::signal;
-use crate::context::Context;
+use crate::context::{Context, ObjectPath};
 use crate::handles::Handles;
-use crate::mapped::Mapped;
-use crate::quota::{Quotas, Usage};
+use crate::host::Host;
+use crate::mapped::{Mapped, SubmissionRing};
+use crate::poller::signal;
+use crate::protocol::Grant;
+use crate::quota::Usage;
 use crate::ram::Ram;
-use crate::relay::COMPLETIONS_PER_POLL;
-use crate::sessions::Poller;
+use crate::relay::{Relay, RelayState};
+use crate::status::Traffic;
 use crate::streams::Stream;
-use crate::submit::{REQUESTS_PER_TURN, Staging};
-use crate::{Grant, PathCache, Traffic, control};
-use univerbs_device::{Device, DeviceAttr, WorkCompletion};
+use crate::submit::REQUESTS_PER_TURN;
+use crate::violation::Violation;
 
-/// After this many turns every request that preceded a call has been taken.
-const TURNS_TO_DRAIN: usize = MAX_SLOTS as usize / REQUESTS_PER_TURN;
-/// A hypercall that keeps other guests waiting for longer is followed by as long a rest.
-const CHEAP_CALL: Duration = Duration::from_micros(100);
-
-/// How a guest broke the protocol. It holds numbers that the guest chose, but none of its text.
-pub(crate) type Violation = String;
-
-/// What all guests share.
-pub(crate) struct Host {
-    pub device: Box<dyn Device>,
-    /// The device's own limits.
-    pub limits: DeviceAttr,
-    pub quotas: Quotas,
-    /// Of all guests together.
-    pub usage: Usage,
-    pub guest_count: usize,
-    pub poller: Poller,
-    pub epoch: Instant,
-    pub staging: Staging,
-    pub completions: [WorkCompletion; COMPLETIONS_PER_POLL],
-}
+/// A turn's share of completion queues.
+const QUEUES_PER_TURN: usize = 8;
 
 pub(crate) struct Guest {
     pub index: u32,
@@ -59,114 +45,194 @@ pub(crate) struct Guest {
     pub greeted: bool,
     pub usage: Usage,
     pub traffic: Traffic,
-    pub pace: Pace,
+    pub schedule: Schedule,
 }
 
 pub(crate) struct Identity {
+    /// Its number in the log and the status.
     pub serial: u64,
     pub name: String,
+    /// Its launcher's process.
     pub pid: i32,
-    /// The connection that it lasts for.
-    pub session: u32,
 }
 
-/// Where the conversation with a guest stands.
+/// What the guest's next turns have to do.
 #[derive(Default)]
-pub(crate) struct Pace {
-    served: u64,
-    /// A call whose context's earlier requests have all been taken.
-    due: Option<Call>,
-    turns_deferred: usize,
-    rest_until: Option<Instant>,
+pub(crate) struct Schedule {
+    rings: Vec<Ring>,
+    /// The ring that is served first, so that a busy one cannot starve those after it.
+    first_ring: usize,
+    /// The completion queues that may hold completions. No other is polled.
+    ready: VecDeque<ObjectPath>,
+    /// Those whose rings are full.
+    backlogged: Vec<ObjectPath>,
+    /// The last count of the guest's requests for a backlog.
     backlog_requests: u64,
+    /// The sequence number of the last hypercall that was answered.
+    answered: u64,
+    /// A hypercall that waits for the requests that were posted before it.
+    call: Option<Call>,
+    /// No hypercall is served before this.
+    rest_until: Option<Instant>,
     /// What has been published since the last fenced look at the guest's sleep word.
     unsignalled: Activity,
+    /// The traffic at the last review of the spin.
     reviewed_work: u64,
     waker: Waker,
     sleeper: Sleeper,
+}
+
+struct Ring {
+    context: Handle,
+    slots: SubmissionRing,
+    /// How many more requests may date from before the waiting hypercall.
+    ahead_of_call: usize,
 }
 
 impl Guest {
     /// The first half of a turn: takes requests. Returns whether there was anything to do.
     #[inline(always)]
     pub fn take_requests(&mut self, host: &mut Host) -> Result<bool, Violation> {
-        let (mailbox, pace) = (&self.mailbox.view, &mut self.pace);
-        // Read first, so that the rings hold all that was posted before it.
-        let call = mailbox.call_after(pace.served);
-        let backlog_requests = mailbox.backlog_requests().load(Acquire);
-        let resume =
-            std::mem::replace(&mut pace.backlog_requests, backlog_requests) != backlog_requests;
+        // The mailbox is read first, so that the rings hold all that was posted before.
+        if self.schedule.call.is_none()
+            && let Some(call) = self.mailbox.call_after(self.schedule.answered)
+        {
+            self.schedule.begin_call(call);
+        }
+        let backlog_requests = self.mailbox.backlog_requests().load(Acquire);
+        if backlog_requests != self.schedule.backlog_requests {
+            self.resume_backlog(backlog_requests);
+        }
 
-        let (mut busy, mut drained) = (false, true);
-        for context in self.contexts.values_mut() {
-            if resume {
-                context.resume_backlog();
-            }
-            if context.ring.view.has_work() {
+        let Schedule { rings, first_ring, call, unsignalled, .. } = &mut self.schedule;
+        let (mut budget, mut index) = (REQUESTS_PER_TURN, *first_ring);
+        for _ in 0..rings.len() {
+            let next = if index + 1 == rings.len() { 0 } else { index + 1 };
+            let ring = &mut rings[std::mem::replace(&mut index, next)];
+            if ring.slots.has_work()
+                && let Some(context) = self.contexts.get(ring.context)
+            {
+                let (device, traffic) = (&mut *host.device, &mut self.traffic);
                 let count =
-                    context.submit(&mut *host.device, &mut host.staging, &mut self.traffic)?;
-                (busy, drained) = (true, drained && count < REQUESTS_PER_TURN);
-                pace.unsignalled |= Activity::ROOM;
+                    host.staging.submit(&mut ring.slots, budget, context, device, traffic)?;
+                *unsignalled |= Activity::ROOM;
+                budget -= count;
+                if budget == 0 {
+                    ring.ahead_of_call = ring.ahead_of_call.saturating_sub(count);
+                    *first_ring = next;
+                    break;
+                }
+            }
+            ring.ahead_of_call = 0;
+        }
+        Ok(budget < REQUESTS_PER_TURN || call.is_some())
+    }
+
+    /// The second half: gives completions. Returns whether there was anything to do.
+    #[inline(always)]
+    pub fn give_completions(&mut self, host: &mut Host) -> Result<bool, Violation> {
+        let queues = self.schedule.ready.len().min(QUEUES_PER_TURN);
+        for _ in 0..queues {
+            let Some(path) = self.schedule.ready.pop_front() else { break };
+            let Some(relay) = relay_at(&mut self.contexts, path) else { continue };
+            let (count, activity) = relay.forward(&mut *host.device, &mut host.completions)?;
+            self.traffic.completions += count as u64;
+            self.schedule.unsignalled |= activity;
+            if let Some(bit) = relay.ready_bit
+                && !activity.is_empty()
+                && self.mailbox.mark_ready(bit)
+            {
+                self.schedule.unsignalled |= Activity::READY;
+            }
+            match relay.state {
+                RelayState::Ready => self.schedule.ready.push_back(path),
+                RelayState::Backlogged => self.schedule.backlogged.push(path),
+                _ => {}
             }
         }
-        if call.is_some() {
-            pace.turns_deferred += 1;
-            pace.rest_until = pace.rest_until.filter(|&end| Instant::now() < end);
-            pace.due = call.filter(|_| {
-                pace.rest_until.is_none() && (drained || pace.turns_deferred > TURNS_TO_DRAIN)
-            });
-        }
-        Ok(busy || call.is_some())
+        Ok(queues > 0)
     }
 
-    /// The second half: gives completions and the reply. Returns whether there was anything to do.
+    /// Notes that the device may have completions on the queue at `path`.
     #[inline(always)]
-    pub fn give_results(&mut self, host: &mut Host) -> Result<bool, Violation> {
-        let mut busy = false;
-        for context in self.contexts.values_mut().filter(|context| context.relays.has_work()) {
-            self.traffic.completions += context.relay(host, &mut self.pace.unsignalled)? as u64;
-            busy = true;
+    pub fn mark_ready(&mut self, path: ObjectPath) {
+        if let Some(relay) = relay_at(&mut self.contexts, path)
+            && relay.state == RelayState::Idle
+        {
+            relay.state = RelayState::Ready;
+            self.schedule.ready.push_back(path);
         }
-        if let Some(call) = self.pace.due.take() {
-            self.answer(host, call)?;
-        }
-        // A fence here would stall until the completions had reached the guest's core. The look
-        // without one finds nearly every sleeper, and `signal` is sure to follow for the rest.
-        let unsignalled = self.pace.unsignalled.bits();
-        if unsignalled != 0 && self.mailbox.view.guest_sleep().load(Relaxed) & unsignalled != 0 {
-            self.signal();
-        }
-        Ok(busy)
     }
 
-    #[inline(never)]
-    fn answer(&mut self, host: &mut Host, call: Call) -> Result<(), Violation> {
-        let began = (host.guest_count > 1 && call.verb != Verb::DRAIN).then(Instant::now);
-        control::serve(host, self, call)?;
-        (self.pace.served, self.pace.turns_deferred) = (call.sequence, 0);
-        self.traffic.hypercalls += 1;
-        self.note(Activity::CALL);
-        let cost = began.map(|began| began.elapsed()).filter(|&cost| cost > CHEAP_CALL);
-        self.pace.rest_until = cost.map(|cost| Instant::now() + cost);
-        Ok(())
+    /// The guest has made room in some ring.
+    #[cold]
+    fn resume_backlog(&mut self, backlog_requests: u64) {
+        self.schedule.backlog_requests = backlog_requests;
+        for path in self.schedule.backlogged.drain(..) {
+            if let Some(relay) = relay_at(&mut self.contexts, path) {
+                relay.state = RelayState::Resumed;
+                self.schedule.ready.push_back(path);
+            }
+        }
     }
 
-    #[inline(always)]
-    pub fn note(&mut self, activity: Activity) {
-        self.pace.unsignalled |= activity;
+    /// Queues `event`, and returns whether it was this guest's.
+    pub fn deliver(&mut self, event: Event) -> bool {
+        let found = self.contexts.iter().find(|(_, context)| context.id == event.context);
+        let Some(handle) = found.map(|(handle, _)| handle) else { return false };
+        let Some(context) = self.contexts.get_mut(handle) else { return false };
+        let (subject, object) = match event.subject {
+            Subject::Connection(cookie) => {
+                if let Some((id, _)) = context.objects.at(ObjectPath::from(cookie).object) {
+                    self.give_notice(ready_bit(handle, id));
+                }
+                return true;
+            }
+            Subject::Device => (ObjectKind::CONTEXT, 0),
+            Subject::Port(port) => (ObjectKind::PORT, port.into()),
+            Subject::Cq(cookie) | Subject::Qp(cookie) | Subject::Srq(cookie) => {
+                match context.objects.at(ObjectPath::from(cookie).object) {
+                    Some((handle, object)) => (object.body.kind(), handle.bits),
+                    None => return true,
+                }
+            }
+        };
+        context.queue_event(command::Event { kind: event.kind, subject, object });
+        self.give_notice(ready_bit(handle, Handle::NONE));
+        true
     }
 
-    pub fn give_notice(&mut self) {
-        self.mailbox.view.notices().fetch_add(1, Release);
+    /// Tells the guest that the source with this ready bit has an event.
+    pub fn give_notice(&mut self, ready_bit: u32) {
+        self.mailbox.mark_ready(ready_bit);
+        self.mailbox.notices().fetch_add(1, Release);
         self.note(Activity::NOTICE);
     }
 
-    /// Interrupts the guest if it sleeps for something that has been published.
+    /// Notes that something has been published which the guest may be asleep for.
+    #[inline(always)]
+    pub fn note(&mut self, activity: Activity) {
+        self.schedule.unsignalled |= activity;
+    }
+
+    /// Interrupts a guest that is plainly asleep for what has been published.
+    ///
+    /// A fence would stall until the completions had reached the guest's core. This look has none,
+    /// and so misses a guest that is just falling asleep. [`signal`](Self::signal) follows for that.
+    #[inline(always)]
+    pub fn signal_if_asleep(&mut self) {
+        let unsignalled = self.schedule.unsignalled.bits();
+        if unsignalled != 0 && self.mailbox.guest_sleep().load(Relaxed) & unsignalled != 0 {
+            self.signal();
+        }
+    }
+
+    /// Interrupts the guest if it sleeps, or is falling asleep, for what has been published.
     #[inline]
     pub fn signal(&mut self) {
-        let activity = std::mem::take(&mut self.pace.unsignalled);
+        let activity = std::mem::take(&mut self.schedule.unsignalled);
         if !activity.is_empty()
-            && self.pace.waker.must_wake(self.mailbox.view.guest_sleep(), activity)
+            && self.schedule.waker.must_wake(self.mailbox.guest_sleep(), activity)
         {
             self.traffic.interrupts += 1;
             signal(&self.interrupt);
@@ -176,15 +242,65 @@ impl Guest {
     /// Whether it is awake, or has been at work since the last time that this was asked.
     pub fn wants_a_core(&mut self) -> bool {
         let work = self.traffic.sends + self.traffic.receives + self.traffic.completions;
-        let worked = std::mem::replace(&mut self.pace.reviewed_work, work) != work;
-        worked || self.mailbox.view.guest_sleep().load(Relaxed) == 0
+        let worked = std::mem::replace(&mut self.schedule.reviewed_work, work) != work;
+        worked || self.mailbox.guest_sleep().load(Relaxed) == 0
     }
 
+    /// Asks the guest to ring the doorbell when it has work for the proxy.
     pub fn announce_sleep(&mut self) {
-        self.pace.sleeper.announce(self.mailbox.view.proxy_sleep(), Activity::CALL);
+        self.schedule.sleeper.announce(self.mailbox.proxy_sleep(), Activity::CALL);
     }
 
     pub fn retract_sleep(&self) {
-        self.pace.sleeper.retract(self.mailbox.view.proxy_sleep());
+        self.schedule.sleeper.retract(self.mailbox.proxy_sleep());
+    }
+}
+
+#[inline(always)]
+fn relay_at(contexts: &mut Handles<Context>, path: ObjectPath) -> Option<&mut Relay> {
+    contexts.at(path.context)?.1.relay_at(path.object)
+}
+
+impl Schedule {
+    pub fn ring_count(&self) -> usize {
+        self.rings.len()
+    }
+
+    pub fn add_ring(&mut self, context: Handle, slots: SubmissionRing) {
+        self.rings.push(Ring { context, slots, ahead_of_call: 0 });
+    }
+
+    pub fn remove_rings(&mut self, context: Handle) {
+        self.rings.retain(|ring| ring.context != context);
+        self.first_ring = 0;
+    }
+
+    /// Forgets the completion queues that have been `destroyed`, whose paths may pass to others.
+    pub fn forget_queues(&mut self, destroyed: impl Fn(ObjectPath) -> bool) {
+        self.ready.retain(|&path| !destroyed(path));
+        self.backlogged.retain(|&path| !destroyed(path));
+    }
+
+    #[cold]
+    fn begin_call(&mut self, call: Call) {
+        self.call = Some(call);
+        // Other threads may go on posting, so a ring need never be seen empty.
+        self.rings.iter_mut().for_each(|ring| ring.ahead_of_call = ring.slots.capacity() as usize);
+    }
+
+    /// The waiting hypercall, once its time has come.
+    #[inline(always)]
+    pub fn due_call(&self) -> Option<Call> {
+        self.call.filter(|_| {
+            self.rings.iter().all(|ring| ring.ahead_of_call == 0)
+                && self.rest_until.is_none_or(|end| end <= Instant::now())
+        })
+    }
+
+    /// Notes that `call` has its reply, and that the next must wait for `rest`.
+    pub fn end_call(&mut self, call: Call, rest: Option<Duration>) {
+        (self.answered, self.call) = (call.sequence, None);
+        self.rest_until = rest.map(|rest| Instant::now() + rest);
+        self.unsignalled |= Activity::CALL;
     }
 }

@@ -68,11 +68,6 @@ impl<T> Handles<T> {
     pub fn iter(&self) -> impl Iterator<Item = (Handle, &T)> {
         self.entries.iter().filter_map(|(handle, value)| Some((*handle, value.as_ref()?)))
     }
-
-    #[inline(always)]
-    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.entries.iter_mut().filter_map(|(_, value)| value.as_mut())
-    }
 }
 
 #[cfg(test)]

@@ -1,36 +1,42 @@
-//! Serves verbs to untrusted guests from one RDMA device, on one thread.
+//! Serves verbs to untrusted guests from one RDMA device.
 //!
 //! | to follow | read |
 //! |---|---|
 //! | the loop, and when it sleeps | `server`, `spin` |
+//! | one turn of the loop | `guests`, then `guest` |
 //! | a request, from the ring to the device | `submit` |
 //! | a completion, from the device to the ring | `relay` |
-//! | a hypercall | `guest`, then `control` |
-//! | the path cache | [`univerbs_paths`] |
-//! | how a guest comes and goes | [`client`], `sessions` |
+//! | a hypercall | `control` |
+//! | how a guest comes and goes | [`client`], `listener`, `requests`, `guests` |
 //! | what a device must do | [`univerbs_device`] |
+//! | the path cache | [`univerbs_paths`] |
 
 pub mod client;
 mod context;
 mod control;
 mod guest;
+mod guests;
 mod handles;
+mod host;
+mod listener;
+mod log;
 mod mapped;
+mod poller;
 mod protocol;
 mod quota;
 mod ram;
 mod relay;
+mod requests;
 mod server;
-mod sessions;
 mod spin;
+mod status;
 mod streams;
 mod submit;
+mod violation;
 
 pub use kernel_verbs_abi::mailbox::DataPath;
-pub use protocol::{Grant, GuestStatus, PortAddress, Segment, Status, Traffic};
+pub use protocol::{Grant, MAX_GUESTS, Segment, new_socket};
 pub use quota::Quotas;
 pub use server::{Config, Proxy};
-use univerbs_paths::{CacheEntry, PathCache};
-
-/// The most guests that one proxy serves at a time.
-pub const MAX_GUESTS: usize = 256;
+pub use status::{GuestStatus, Status, Traffic};
+pub use univerbs_paths::PortAddress;

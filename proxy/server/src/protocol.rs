@@ -1,23 +1,29 @@
 //! The proxy's socket: each packet is one JSON message, with descriptors beside it.
 
-use std::collections::BTreeMap;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use kernel_verbs_abi::command::MAX_STREAMS;
+use rustix::io::retry_on_intr;
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
+    SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recv, recvmsg,
+    sendmsg, socket_with, socketpair, sockopt,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use univerbs_device::{Description, Device};
+use univerbs_paths::{CacheEntry, PortAddress};
+use zerocopy::IntoBytes;
 
-pub use univerbs_paths::PortAddress;
+use crate::quota::Quotas;
+use crate::status::Status;
 
-use crate::{CacheEntry, Quotas};
-
+/// The most guests that one proxy serves at a time.
+pub const MAX_GUESTS: usize = 256;
+const MAX_NAME_CHARACTERS: usize = 40;
 const MAX_MESSAGE_BYTES: usize = 200 << 10;
 const MAX_DESCRIPTORS: usize = MAX_STREAMS + 1;
 
@@ -46,15 +52,29 @@ pub struct Grant {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Attach {
+    pub name: String,
+    pub segments: Vec<Segment>,
+    pub data_path: u32,
+    pub grants: Vec<Grant>,
+}
+
+impl Attach {
+    /// The name, made fit for the log and the status.
+    pub fn printable_name(&self) -> String {
+        self.name
+            .chars()
+            .filter(|character| !character.is_control())
+            .take(MAX_NAME_CHARACTERS)
+            .collect()
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Request {
     /// Comes with the RAM file, then the granted sockets. The guest lasts as long as the connection.
-    Attach {
-        name: String,
-        segments: Vec<Segment>,
-        data_path: u32,
-        grants: Vec<Grant>,
-    },
+    Attach(Attach),
     Status,
     Describe,
     /// For an attached guest: asks for its InfiniBand ports.
@@ -73,61 +93,63 @@ pub(crate) enum Reply {
     Description {
         device: Vec<u8>,
         ports: Vec<Vec<u8>>,
+        quota_flags: Vec<(String, String)>,
     },
     Ports(Vec<PortAddress>),
     Preloaded,
     Refused(String),
 }
 
-/// What a proxy is doing.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Status {
-    /// The device's name.
-    pub device: String,
-    /// Objects that are alive in the device.
-    pub device_objects: usize,
-    /// The limits of each guest.
-    pub quotas: Quotas,
-    /// The attached guests.
-    pub guests: Vec<GuestStatus>,
+impl Reply {
+    /// What a guest would find of `device`, under `quotas`.
+    pub fn describing(device: &mut dyn Device, quotas: Quotas) -> Self {
+        match quotas.describe(device) {
+            Ok(Description { device, ports, quota_flags }) => Self::Description {
+                device: device.as_bytes().into(),
+                ports: ports.iter().map(|port| port.as_bytes().into()).collect(),
+                quota_flags,
+            },
+            Err(_) if device.removed() => Self::Refused(device_is_gone(device.describe().name())),
+            Err(error) => Self::Refused(error.to_string()),
+        }
+    }
+
+    /// The answer to a first request that is malformed, or that needs an attached guest.
+    pub fn to_unexpected(request: io::Result<()>) -> Self {
+        Self::Refused(match request {
+            Ok(()) => "no guest is attached".into(),
+            Err(error) => format!("the proxy cannot read the request: {error}"),
+        })
+    }
 }
 
-/// What one guest holds and has done.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct GuestStatus {
-    /// Its number in the log.
-    pub id: u64,
-    /// What its launcher calls it.
-    pub name: String,
-    /// Its launcher's process id.
-    pub pid: i32,
-    /// Its objects, counted by kind.
-    pub objects: BTreeMap<String, u64>,
-    /// Its registered memory, in whole pages.
-    pub registered_bytes: u64,
-    /// The host memory that its queues may take.
-    pub queue_bytes: u64,
-    /// Its pieces of scattered memory.
-    pub mappings: u64,
-    /// What it has done.
-    pub traffic: Traffic,
+pub(crate) fn device_is_gone(name: &str) -> String {
+    format!("{name} is gone from the host: once it is back, start the proxy again")
 }
 
-/// Totals since a guest attached.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Traffic {
-    /// Requests on send queues.
-    pub sends: u64,
-    /// The bytes that those named.
-    pub send_bytes: u64,
-    /// Posted receives.
-    pub receives: u64,
-    /// Relayed completions.
-    pub completions: u64,
-    /// Hypercalls.
-    pub hypercalls: u64,
-    /// Interrupts that woke it.
-    pub interrupts: u64,
+pub(crate) fn too_many_guests() -> String {
+    format!("the proxy has its limit of {MAX_GUESTS} guests: try again later")
+}
+
+/// A new socket of the kind that the proxy speaks on.
+pub fn new_socket() -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+pub(crate) fn socket_pair() -> io::Result<(OwnedFd, OwnedFd)> {
+    Ok(socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+}
+
+/// The process that made the connection, or 0 if that is in another PID namespace.
+pub(crate) fn peer_pid(socket: BorrowedFd<'_>) -> i32 {
+    sockopt::socket_peercred(socket).map_or(0, |peer| peer.pid.as_raw_pid())
+}
+
+/// The next request, which stays in the socket with its descriptors. Never blocks.
+pub(crate) fn peek(socket: BorrowedFd<'_>) -> io::Result<Request> {
+    let mut text = vec![0; MAX_MESSAGE_BYTES];
+    let (length, _) = recv(socket, &mut text[..], RecvFlags::PEEK | RecvFlags::DONTWAIT)?;
+    Ok(serde_json::from_slice(&text[..length])?)
 }
 
 /// Never blocks.
@@ -158,12 +180,11 @@ pub(crate) fn receive<T: DeserializeOwned>(
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
     let mut text = vec![0; MAX_MESSAGE_BYTES];
-    let packet = recvmsg(
-        socket,
-        &mut [IoSliceMut::new(&mut text)],
-        &mut ancillary,
-        flags | RecvFlags::CMSG_CLOEXEC,
-    )?;
+    let flags = flags | RecvFlags::CMSG_CLOEXEC;
+    // Stopping and resuming the process interrupts a wait that has a timeout, as a client's has.
+    let packet = retry_on_intr(|| {
+        recvmsg(socket, &mut [IoSliceMut::new(&mut text)], &mut ancillary, flags)
+    })?;
     let mut fds = Vec::new();
     for message in ancillary.drain() {
         if let RecvAncillaryMessage::ScmRights(rights) = message {
@@ -175,7 +196,9 @@ pub(crate) fn receive<T: DeserializeOwned>(
     } else if packet.flags.intersects(ReturnFlags::TRUNC | ReturnFlags::CTRUNC)
         || fds.len() > MAX_DESCRIPTORS
     {
-        return Err(io::Error::other("the message is too long, or its descriptors did not fit"));
+        return Err(io::Error::other(
+            "the message is too long, or its descriptors are over `ulimit -n`",
+        ));
     }
     Ok((serde_json::from_slice(&text[..packet.bytes])?, fds))
 }

@@ -1,10 +1,13 @@
 //! How much of the host one guest may use.
 
+use std::collections::BTreeMap;
+
 use kernel_verbs_abi::submission::MAX_SGE;
 use serde::{Deserialize, Serialize};
 
+use univerbs_device::{Description, Device, DeviceAttr, Errno, Error, QpCapacity, Result};
+
 use crate::handles::MAX_HANDLES;
-use univerbs_device::{Device, DeviceAttr, Errno, Error, QpCapacity, Result};
 
 /// What one completion, or the fixed part of one request, costs the host.
 const ENTRY_BYTES: u64 = 64;
@@ -24,6 +27,8 @@ pub struct Quotas {
     pub registered_bytes: u64,
     /// Pieces of physically scattered registrations and rings, and the queues of a host HCA.
     pub mappings: u64,
+    /// Memberships of its QPs in multicast groups. A device has few groups for all its users.
+    pub groups: u64,
 }
 
 impl Quotas {
@@ -34,30 +39,45 @@ impl Quotas {
         queue_bytes: u64::MAX,
         registered_bytes: u64::MAX,
         mappings: MAPPINGS_OF_ALL_GUESTS,
+        groups: u64::MAX,
     };
 
-    /// What a guest can really have of `device`.
-    pub fn lower(&self, device: &dyn Device) -> DeviceAttr {
+    /// These quotas, within what the proxy's own tables can hold.
+    pub(crate) fn clamped(self) -> Self {
+        Self { objects: self.objects.min(Self::NONE.objects), ..self }
+    }
+
+    /// What a guest can really have of `device`, and of its ports.
+    pub fn describe(&self, device: &mut dyn Device) -> Result<Description> {
+        let (lowered, quota_flags) = self.lower(device);
+        Ok(Description { device: lowered, quota_flags, ..Description::of(device)? })
+    }
+
+    /// The device's limits under these quotas, and for each that was lowered, the quota's flag.
+    pub(crate) fn lower(&self, device: &dyn Device) -> (DeviceAttr, Vec<(String, String)>) {
         let queues = self.mappings.checked_div(device.mappings_per_queue()).unwrap_or(u64::MAX);
-        let mut device = device.describe();
-        let at_most = |limit: u64, field: &mut u32| *field = limit.min((*field).into()) as u32;
-        at_most(queues / 2, &mut device.max_qp);
-        at_most(queues, &mut device.max_cq);
-        at_most(queues, &mut device.max_srq);
-        let DeviceAttr { max_qp, max_cq, max_mr, max_pd, max_mw, max_ah, max_srq, .. } =
-            &mut device;
-        for count in [max_qp, max_cq, max_mr, max_pd, max_mw, max_ah, max_srq] {
-            at_most(self.objects.min(MAX_HANDLES.into()), count);
+        let (mut attr, mut flags) = (device.describe(), BTreeMap::new());
+        macro_rules! lower {
+            ($($flag:literal = $quota:expr => $($limit:ident)*;)*) => {$($(
+                if $quota < u64::from(attr.$limit) {
+                    attr.$limit = $quota as _;
+                    flags.insert(stringify!($limit).to_owned(), $flag.to_owned());
+                }
+            )*)*};
         }
-        for depth in [&mut device.max_qp_wr, &mut device.max_srq_wr] {
-            at_most(self.depth.into(), depth);
+        lower! {
+            "--max-mappings" = queues / 2 => max_qp;
+            "--max-mappings" = queues => max_cq max_srq;
+            "--max-objects" = self.objects => max_qp max_cq max_mr max_pd max_mw max_ah max_srq;
+            "--max-depth" = u64::from(self.depth) => max_qp_wr max_srq_wr;
+            "--max-queue-bytes" = self.queue_bytes / ENTRY_BYTES => max_cqe;
+            "--max-registered-bytes" = self.registered_bytes => max_mr_size;
+            "--max-groups" = self.groups => max_mcast_grp;
         }
-        for entries in [&mut device.max_sge, &mut device.max_sge_rd, &mut device.max_srq_sge] {
-            at_most(MAX_SGE.into(), entries);
+        for entries in [&mut attr.max_sge, &mut attr.max_sge_rd, &mut attr.max_srq_sge] {
+            *entries = MAX_SGE.min(*entries);
         }
-        at_most(self.queue_bytes / ENTRY_BYTES, &mut device.max_cqe);
-        device.max_mr_size = device.max_mr_size.min(self.registered_bytes);
-        device
+        (attr, flags.into_iter().collect())
     }
 
     pub(crate) fn check_depth(&self, depth: u32) -> Result<()> {
@@ -80,6 +100,7 @@ impl Quotas {
                 self.registered_bytes,
             ),
             ("mappings", used.mappings, more.mappings, self.mappings),
+            ("groups", used.groups, more.groups, self.groups),
         ];
         for (name, used, more, quota) in rows {
             if used.checked_add(more).is_none_or(|total| total > quota) {
@@ -98,6 +119,7 @@ impl Default for Quotas {
             queue_bytes: 256 << 20,
             registered_bytes: 4 << 30,
             mappings: 1 << 11,
+            groups: 1 << 10,
         }
     }
 }
@@ -115,10 +137,13 @@ pub(crate) struct Usage {
     pub queue_bytes: u64,
     pub registered_bytes: u64,
     pub mappings: u64,
+    pub groups: u64,
 }
 
 impl Usage {
-    pub const OBJECT: Self = Self { objects: 1, queue_bytes: 0, registered_bytes: 0, mappings: 0 };
+    pub const OBJECT: Self =
+        Self { objects: 1, queue_bytes: 0, registered_bytes: 0, mappings: 0, groups: 0 };
+    pub const MEMBERSHIP: Self = Self { groups: 1, ..Self::OBJECT };
 
     pub fn of_cq(depth: u32) -> Self {
         Self { queue_bytes: u64::from(depth) * ENTRY_BYTES, ..Self::OBJECT }
@@ -140,6 +165,7 @@ impl Usage {
         self.queue_bytes += other.queue_bytes;
         self.registered_bytes += other.registered_bytes;
         self.mappings += other.mappings;
+        self.groups += other.groups;
     }
 
     pub fn subtract(&mut self, other: Self) {
@@ -147,5 +173,6 @@ impl Usage {
         self.queue_bytes -= other.queue_bytes;
         self.registered_bytes -= other.registered_bytes;
         self.mappings -= other.mappings;
+        self.groups -= other.groups;
     }
 }

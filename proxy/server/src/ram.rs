@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use kernel_verbs_abi::PAGE_BYTES;
 use kernel_verbs_abi::command::PageRun;
 use rustix::fs::{SealFlags, fcntl_get_seals, fstat, fstatfs};
+use univerbs_device::{Errno, Error, Mapping, Result};
 
 use crate::protocol::Segment;
-use univerbs_device::{Errno, Error, Mapping, Result};
 
 /// With this much for each of the most guests, the proxy's address space is half full.
 const MAX_BYTES: u64 = 256 << 30;

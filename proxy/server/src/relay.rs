@@ -1,151 +1,95 @@
-//! Completions on their way from the device to a guest's ring. Only queues with news are visited.
+//! Completions on their way from one of the device's queues to its ring in the guest.
 
-use std::collections::VecDeque;
-
-use kernel_verbs_abi::completion::{Entry, Producer, RingFlags};
-use kernel_verbs_abi::shared::SharedLines;
+use kernel_verbs_abi::completion::{Entry, RingFlags};
 use kernel_verbs_abi::sleep::Activity;
 use kernel_verbs_abi::submission::RESERVED_ID_BIT;
+use univerbs_device::{CqId, Device, Overrun, WcStatus, WorkCompletion};
 
-use crate::context::{Body, Context, Object};
-use crate::guest::{Host, Violation};
-use crate::mapped::Mapped;
-use univerbs_device::{CqId, Overrun, WcStatus};
+use crate::mapped::CompletionRing;
+use crate::violation::Violation;
 
 /// A turn's share for one queue.
 pub(crate) const COMPLETIONS_PER_POLL: usize = 64;
-/// A turn's share for one context.
-const QUEUES_PER_TURN: usize = 8;
 
 pub(crate) struct Relay {
     pub id: CqId,
-    pub ring: Mapped<Producer<SharedLines>>,
-    state: State,
+    pub ring: CompletionRing,
+    pub state: RelayState,
+    /// The ready bit to set whenever the ring changes, if the guest watches this queue.
+    pub ready_bit: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+pub(crate) enum RelayState {
+    /// The device's queue was empty at the last poll.
     Idle,
+    /// It may hold completions.
     Ready,
-    /// Ready, and the guest still sees the backlog flag.
+    /// Ready again after a backlog, whose flag the guest still sees.
     Resumed,
-    /// The ring is full.
+    /// The ring is full, and the guest will say when it has made room.
     Backlogged,
+    /// The device's queue overran, and is of no further use.
     Overrun,
 }
 
-/// The indices of the completion queues that are in need of something.
-#[derive(Default)]
-pub(crate) struct RelayQueues {
-    ready: VecDeque<u32>,
-    backlogged: Vec<u32>,
-}
-
-impl RelayQueues {
-    #[inline(always)]
-    pub fn has_work(&self) -> bool {
-        !self.ready.is_empty()
-    }
-
-    pub fn forget(&mut self, index: u32, relay: &Relay) {
-        if relay.state != State::Idle {
-            self.ready.retain(|&other| other != index);
-            self.backlogged.retain(|&other| other != index);
-        }
-    }
-}
-
 impl Relay {
-    pub fn new(id: CqId, ring: Mapped<Producer<SharedLines>>) -> Self {
-        Self { id, ring, state: State::Idle }
+    pub fn new(id: CqId, ring: CompletionRing) -> Self {
+        Self { id, ring, state: RelayState::Idle, ready_bit: None }
     }
 
     /// Moves on to `ring`, which holds what was unread in the old one.
-    pub fn replace_ring(&mut self, ring: Mapped<Producer<SharedLines>>) {
+    pub fn replace_ring(&mut self, ring: CompletionRing) {
         self.ring = ring;
-        self.ring.view.set_flags(match self.state {
-            State::Backlogged => RingFlags::BACKLOG,
-            State::Overrun => RingFlags::OVERRUN,
+        self.ring.set_flags(match self.state {
+            RelayState::Backlogged => RingFlags::BACKLOG,
+            RelayState::Overrun => RingFlags::OVERRUN,
             _ => RingFlags::empty(),
         });
     }
 
-    /// Polls the device for as many completions as the ring has room for, and returns how many came.
+    /// Polls the device for as many completions as the ring has room for. Returns how many came,
+    /// and what a sleeping guest should be woken for.
     #[inline(always)]
-    fn forward(&mut self, host: &mut Host, activity: &mut Activity) -> Result<usize, Violation> {
-        let ring = &mut self.ring.view;
-        let room = ring.room().map_err(|index| format!("a completion ring has {index:?}"))?;
-        if self.state == State::Resumed {
-            ring.set_flags(RingFlags::empty());
+    pub fn forward(
+        &mut self,
+        device: &mut dyn Device,
+        buffer: &mut [WorkCompletion; COMPLETIONS_PER_POLL],
+    ) -> Result<(usize, Activity), Violation> {
+        let room = self.ring.room().map_err(|index| format!("a completion ring has {index:?}"))?;
+        if self.state == RelayState::Resumed {
+            self.ring.set_flags(RingFlags::empty());
         }
-        let places = &mut host.completions[..COMPLETIONS_PER_POLL.min(room as usize)];
-        let polled = if room == 0 { Ok(0) } else { host.device.poll_cq(self.id, places) };
-        let count = match polled {
-            Ok(count) if room > 0 => count,
-            Ok(_) | Err(Overrun) => {
-                let stuck = polled.is_err();
-                self.state = if stuck { State::Overrun } else { State::Backlogged };
-                ring.set_flags(if stuck { RingFlags::OVERRUN } else { RingFlags::BACKLOG });
-                *activity |= Activity::COMPLETION | Activity::SOLICITED;
-                return Ok(0);
-            }
+        if room == 0 {
+            return Ok(self.stop(RelayState::Backlogged, RingFlags::BACKLOG));
+        }
+        let buffer = &mut buffer[..COMPLETIONS_PER_POLL.min(room as usize)];
+        let count = match device.poll_cq(self.id, buffer) {
+            Ok(count) => count,
+            Err(Overrun) => return Ok(self.stop(RelayState::Overrun, RingFlags::OVERRUN)),
         };
-        self.state = if count == places.len() { State::Ready } else { State::Idle };
-        for wc in &mut places[..count] {
+        self.state = if count == buffer.len() { RelayState::Ready } else { RelayState::Idle };
+        let mut activity = Activity::empty();
+        for wc in &mut buffer[..count] {
             if wc.id & RESERVED_ID_BIT != 0 {
-                // It stands in for a request that the device refused.
+                // It stands in for a request that the device refused: see `submit`.
                 wc.id &= !RESERVED_ID_BIT;
                 wc.status = WcStatus::LOCAL_QP_OPERATION_ERROR;
             }
             let entry = Entry::new(wc);
-            ring.push(entry);
-            *activity |= Activity::COMPLETION;
+            self.ring.push(entry);
+            activity |= Activity::COMPLETION;
             if entry.is_solicited() {
-                *activity |= Activity::SOLICITED;
+                activity |= Activity::SOLICITED;
             }
         }
-        Ok(count)
-    }
-}
-
-impl Context {
-    /// Notes that the device has news on the queue at `index`.
-    #[inline(always)]
-    pub fn mark_ready(&mut self, index: u32) {
-        if let Some((_, Object { body: Body::Cq(relay), .. })) = self.objects.at(index)
-            && relay.state == State::Idle
-        {
-            relay.state = State::Ready;
-            self.relays.ready.push_back(index);
-        }
+        Ok((count, activity))
     }
 
-    /// The guest has made room in some ring.
-    pub fn resume_backlog(&mut self) {
-        for index in self.relays.backlogged.drain(..) {
-            if let Some((_, Object { body: Body::Cq(relay), .. })) = self.objects.at(index) {
-                relay.state = State::Resumed;
-                self.relays.ready.push_back(index);
-            }
-        }
-    }
-
-    /// Relays a turn's share, and returns how many completions that was.
-    #[inline(always)]
-    pub fn relay(&mut self, host: &mut Host, activity: &mut Activity) -> Result<usize, Violation> {
-        let mut count = 0;
-        for _ in 0..self.relays.ready.len().min(QUEUES_PER_TURN) {
-            let Some(index) = self.relays.ready.pop_front() else { break };
-            let Some((_, Object { body: Body::Cq(relay), .. })) = self.objects.at(index) else {
-                continue;
-            };
-            count += relay.forward(host, activity)?;
-            match relay.state {
-                State::Ready => self.relays.ready.push_back(index),
-                State::Backlogged => self.relays.backlogged.push(index),
-                _ => {}
-            }
-        }
-        Ok(count)
+    #[cold]
+    fn stop(&mut self, state: RelayState, flags: RingFlags) -> (usize, Activity) {
+        self.state = state;
+        self.ring.set_flags(flags);
+        (0, Activity::COMPLETION | Activity::SOLICITED)
     }
 }

@@ -7,9 +7,9 @@ use rustix::event::epoll::EventFlags;
 use rustix::net::{
     RecvFlags, SendFlags, Shutdown, SocketFlags, accept_with, recv, send, shutdown, sockopt,
 };
-
-use crate::sessions::{Poller, Token};
 use univerbs_device::{Errno, Error, Result};
+
+use crate::poller::{Poller, Token};
 
 const INTEREST: EventFlags =
     EventFlags::IN.union(EventFlags::OUT).union(EventFlags::RDHUP).union(EventFlags::ET);

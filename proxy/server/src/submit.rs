@@ -6,18 +6,19 @@ use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::submission::{
     Head, MAX_PAYLOAD_WORDS, MAX_SGE, RECEIVE, RESERVED_ID_BIT, SHARED_RECEIVE, decode_sge,
 };
-use zerocopy::IntoBytes;
-
-use crate::Traffic;
-use crate::context::{Body, Context, Object, Qp};
-use crate::guest::Violation;
-use crate::handles::Handles;
 use univerbs_device::{
     Access, Bind, Data, Device, Opcode, PostRefusal, QpAttr, QpAttrMask, QpId, QpState, QpType,
     SendFlags, SendList, SendRequest, Sge, Target,
 };
+use zerocopy::IntoBytes;
 
-/// A turn's share for one context.
+use crate::context::{Body, Context, Object, Qp};
+use crate::handles::Handles;
+use crate::mapped::SubmissionRing;
+use crate::status::Traffic;
+use crate::violation::Violation;
+
+/// A turn's share for one guest.
 pub(crate) const REQUESTS_PER_TURN: usize = 32;
 
 /// The proxy's copies of requests. All guests take turns with it.
@@ -40,32 +41,33 @@ impl Default for Staging {
     }
 }
 
-impl Context {
-    /// Posts a turn's share of the ring, and returns how many requests that was.
+impl Staging {
+    /// Posts up to `budget` requests from `ring`, and returns how many there were.
     #[inline(always)]
     pub fn submit(
         &mut self,
+        ring: &mut SubmissionRing,
+        budget: usize,
+        context: &Context,
         device: &mut dyn Device,
-        staging: &mut Staging,
         traffic: &mut Traffic,
     ) -> Result<usize, Violation> {
         let mut count = 0;
-        staging.list.clear();
-        while count < REQUESTS_PER_TURN {
-            let taken = self.ring.view.take(&mut staging.payload);
+        self.list.clear();
+        while count < budget {
+            let taken = ring.take(&mut self.payload);
             let Some(head) = taken.map_err(|slot| format!("a malformed slot: {slot:?}"))? else {
                 break;
             };
-            staging.accept(device, &self.objects, &head, traffic)?;
+            self.accept(device, &context.objects, &head, traffic)?;
             count += 1;
         }
-        staging.flush(device)?;
-        self.ring.view.release();
+        self.flush(device)?;
+        // Only now, because a guest may move a QP to another ring once its slots are free.
+        ring.release();
         Ok(count)
     }
-}
 
-impl Staging {
     #[inline(always)]
     fn accept(
         &mut self,

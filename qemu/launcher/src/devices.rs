@@ -57,7 +57,7 @@ fn first_active() -> Option<Box<dyn Device>> {
 }
 
 fn describe(device: &mut dyn Device, default: &str) -> Result<Value> {
-    let Description { device: attr, ports } = Description::of(device)?;
+    let Description { device: attr, ports, .. } = Description::of(device)?;
     let context = device.open(GuestId(0))?;
     let ports = (1..).zip(ports).map(|(number, port)| {
         let entries = (0..port.gid_table_len.min(256)).filter_map(|index| Some((index, device.query_gid(context, number, index).ok()?)));

@@ -44,8 +44,7 @@ impl Host {
     pub fn find(options: &Options) -> Result<Self> {
         let Some(path) = &options.proxy else {
             let mut device = devices::open(options.device.as_deref())?;
-            let mut description = Description::of(&mut *device)?;
-            description.device = Quotas::NONE.lower(&*device);
+            let description = Quotas::NONE.describe(&mut *device)?;
             let config = Config {
                 quotas: Quotas::NONE,
                 spin: options.spin.map(|spin| Duration::from_micros(spin.into())),

@@ -14,7 +14,7 @@ use rustix::fs::{FlockOperation, Mode, flock};
 use rustix::net::SocketAddrUnix;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use signal_hook::consts::{SIGINT, SIGTERM};
-use univerbs_proxy::client::{self, Connection};
+use univerbs_proxy::client::Connection;
 use univerbs_proxy::{Config, Proxy, Quotas, Status};
 
 use crate::options::parse_size;
@@ -121,6 +121,7 @@ fn serve(path: &Path, flags: &Serving) -> Result<()> {
         queue_bytes: flags.max_queue_bytes,
         registered_bytes: flags.max_registered_bytes,
         mappings: flags.max_mappings,
+        ..Quotas::default()
     };
     let mut proxy = Proxy::new(
         device,
@@ -167,7 +168,7 @@ fn claim(path: &Path, mode: u32) -> Result<OwnedFd> {
             _ => bail!("another program is serving there: stop it, or pick another path"),
         }
     }
-    let listener = client::new_socket()?;
+    let listener = univerbs_proxy::new_socket()?;
     umask(Mode::from_raw_mode(0o177));
     rustix::net::bind(&listener, &SocketAddrUnix::new(path)?)?;
     fs::set_permissions(path, Permissions::from_mode(mode))?;

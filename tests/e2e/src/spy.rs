@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::net::{SocketAddrUnix, bind, listen};
 use tempfile::TempDir;
 use univerbs_device::*;
-use univerbs_proxy::client::{self, Connection};
+use univerbs_proxy::client::Connection;
 use univerbs_proxy::{Config, Proxy};
 use univerbs_soft_hca::SoftHca;
 
@@ -52,7 +52,7 @@ impl Default for Spy {
         let device = Box::new(Spied { device: SoftHca::default(), record: Arc::clone(&record) });
         let start = || -> io::Result<_> {
             let (mut proxy, listener) =
-                (Proxy::new(device, Config::default())?, client::new_socket()?);
+                (Proxy::new(device, Config::default())?, univerbs_proxy::new_socket()?);
             bind(&listener, &SocketAddrUnix::new(&socket)?)?;
             listen(&listener, 64)?;
             proxy.listen(listener)?;

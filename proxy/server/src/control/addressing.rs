@@ -14,7 +14,7 @@ use univerbs_device::{
 };
 
 use self::grants::Grants;
-use super::Hypercall;
+use super::hypercall::Hypercall;
 use crate::context::Body;
 use crate::quota::Usage;
 

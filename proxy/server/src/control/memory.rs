@@ -1,21 +1,19 @@
 //! Hypercalls that take guest memory: contexts with their rings, domains, regions and windows.
 
-use std::collections::VecDeque;
-
 use kernel_verbs_abi::command::{
-    AllocPd, AllocWindow, Keys, Open, PageRun, RegisterMemory, RingPlace,
+    AllocPd, AllocWindow, Keys, Open, OpenRing, PageRun, RegisterMemory, RingPlace,
 };
-use kernel_verbs_abi::shared::{LINE_BYTES, SharedLines};
-use kernel_verbs_abi::submission::{Consumer, MAX_SLOTS, MIN_SLOTS};
-use kernel_verbs_abi::{CONTROL_BYTES, Handle, PAGE_BYTES, RingMemory};
+use kernel_verbs_abi::shared::LINE_BYTES;
+use kernel_verbs_abi::submission::{MAX_RINGS, MAX_SLOTS, MIN_SLOTS};
+use kernel_verbs_abi::{CONTROL_BYTES, Handle, PAGE_BYTES};
+use univerbs_device::{Access, DeviceFeatures, Errno, Error, GuestId, Mapping, Result};
 use zerocopy::FromBytes;
 
-use super::Hypercall;
+use super::hypercall::Hypercall;
 use crate::context::{Body, Context, MAX_CONTEXTS};
-use crate::mapped::Mapped;
+use crate::mapped::SubmissionRing;
 use crate::quota::Usage;
 use crate::ram::Range;
-use univerbs_device::{Access, DeviceFeatures, Errno, Error, GuestId, Result};
 
 impl Hypercall<'_> {
     /// The range that the command's tail of page runs describes.
@@ -29,15 +27,15 @@ impl Hypercall<'_> {
         )
     }
 
-    /// Maps a ring of `slots` at most, and adds what that costs to `usage`.
+    /// Maps a ring whose size is within `slots`, and adds what that costs to `usage`.
     pub(super) fn map_ring<T>(
         &self,
         place: RingPlace,
         slots: std::ops::RangeInclusive<u32>,
         slots_per_line: u32,
         usage: &mut Usage,
-        end: impl FnOnce(RingMemory<SharedLines>) -> T,
-    ) -> Result<Mapped<T>> {
+        new_ring: fn(Mapping, usize) -> Option<T>,
+    ) -> Result<T> {
         let bad_place = || {
             Error::invalid(format!("{place:?} needs a power of two in {slots:?}, on a cache line"))
         };
@@ -48,7 +46,16 @@ impl Hypercall<'_> {
         let range = self.range(place.offset.into(), (CONTROL_BYTES + lines * LINE_BYTES) as u64)?;
         usage.mappings += range.mappings();
         self.afford(*usage)?;
-        Mapped::ring(self.guest.ram.map(&range)?, lines, end).ok_or_else(bad_place)
+        new_ring(self.guest.ram.map(&range)?, lines).ok_or_else(bad_place)
+    }
+
+    fn submission_ring(&self, place: RingPlace, usage: &mut Usage) -> Result<SubmissionRing> {
+        // Every turn looks at every ring.
+        if self.guest.schedule.ring_count() >= MAX_RINGS {
+            let hint = format!("a guest has at most {MAX_RINGS} submission rings");
+            return Err(Error::new(Errno::EDQUOT, hint));
+        }
+        self.map_ring(place, MIN_SLOTS..=MAX_SLOTS, 1, usage, SubmissionRing::new)
     }
 
     pub(super) fn open(&mut self, Open { ring }: Open) -> Result<Handle> {
@@ -59,18 +66,22 @@ impl Hypercall<'_> {
             ));
         }
         let mut usage = Usage::OBJECT;
-        let ring = self.map_ring(ring, MIN_SLOTS..=MAX_SLOTS, 1, &mut usage, Consumer::new)?;
+        let ring = self.submission_ring(ring, &mut usage)?;
         let id = self.host.device.open(GuestId(self.guest.index))?;
         self.charge(usage);
-        let (objects, relays) = Default::default();
-        Ok(self.guest.contexts.insert(Context {
-            id,
-            ring,
-            objects,
-            relays,
-            events: VecDeque::new(),
-            usage,
-        }))
+        let (objects, events) = Default::default();
+        let handle = self.guest.contexts.insert(Context { id, objects, events, usage });
+        self.guest.schedule.add_ring(handle, ring);
+        Ok(handle)
+    }
+
+    pub(super) fn open_ring(&mut self, OpenRing { ring }: OpenRing) -> Result<()> {
+        let mut usage = Usage::default();
+        let ring = self.submission_ring(ring, &mut usage)?;
+        self.context()?.usage.add(usage);
+        self.charge(usage);
+        self.guest.schedule.add_ring(self.context, ring);
+        Ok(())
     }
 
     pub(super) fn alloc_pd(&mut self, AllocPd {}: AllocPd) -> Result<Handle> {

@@ -1,36 +1,32 @@
 //! Hypercalls. The body is copied out of the mailbox once, and only the copy is used.
 
 mod addressing;
+mod hypercall;
 mod memory;
 mod queues;
 mod teardown;
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use kernel_verbs_abi::command::*;
 use kernel_verbs_abi::mailbox::{BODY_BYTES, Call};
 use kernel_verbs_abi::{Handle, OLDEST_VERSION, VERSION};
+use univerbs_device::{Errno, Error, PortAttr, Result};
 use zerocopy::IntoBytes;
 
-pub(crate) use teardown::close_all;
-
-use crate::context::{Body, Context, Object, Place, unknown};
-use crate::guest::{Guest, Host, Violation};
-use crate::handles::index_of;
-use crate::quota::{MAPPINGS_OF_ALL_GUESTS, Usage};
+use self::hypercall::Hypercall;
+pub(crate) use self::teardown::close_all;
+use crate::guest::Guest;
+use crate::host::Host;
 use crate::streams::Stream;
-use univerbs_device::{ContextId, Cookie, Errno, Error, PortAttr, Result};
+use crate::violation::Violation;
 
-/// One hypercall in progress.
-struct Hypercall<'a> {
-    host: &'a mut Host,
-    guest: &'a mut Guest,
-    context: Handle,
-    tail: &'a [u8],
-    reply_tail: Vec<u8>,
-}
+/// A hypercall that keeps other guests waiting for longer is followed by as long a rest.
+const CHEAP_CALL: Duration = Duration::from_micros(100);
 
 /// Carries out `call`, and posts the reply.
+#[inline(never)]
 pub(crate) fn serve(
     host: &mut Host,
     guest: &mut Guest,
@@ -41,17 +37,29 @@ pub(crate) fn serve(
     } else if !guest.greeted && call.verb != Verb::HELLO {
         return Err(format!("hypercall {} before the handshake", call.verb.0));
     }
-    let mailbox = guest.mailbox.view;
-    let mut body = vec![0; call.length as usize];
-    mailbox.read_body(0, &mut body);
-    let hypercall =
-        Hypercall { host, guest, context: call.context, tail: &body, reply_tail: Vec::new() };
-    match hypercall.dispatch(call.verb) {
-        Ok(reply) => mailbox.post_reply(call.sequence, Errno(0), &reply),
-        Err(error) => {
-            mailbox.post_reply(call.sequence, error.errno.max(Errno::EPERM), error.hint.as_bytes())
+    let (reply, cost) = match (call.verb, call.length) {
+        // It is the hypercall data path's post and poll, so it is not timed, and must be cheap.
+        (Verb::DRAIN, 0) => (Ok(Vec::new()), None),
+        (Verb::DRAIN, length) => {
+            (Err(Error::invalid(format!("DRAIN has no body, and got {length} bytes"))), None)
+        }
+        (verb, length) => {
+            let (began, mut body) = (Instant::now(), vec![0; length as usize]);
+            guest.mailbox.read_body(0, &mut body);
+            let (context, reply_tail) = (call.context, Vec::new());
+            let hypercall = Hypercall { host, guest, context, tail: &body, reply_tail };
+            (hypercall.dispatch(verb), Some(began.elapsed()))
+        }
+    };
+    match reply {
+        Ok(reply) => guest.mailbox.post_reply(call.sequence, Errno(0), &reply),
+        // Zero would pass for success.
+        Err(Error { errno, hint }) => {
+            guest.mailbox.post_reply(call.sequence, errno.max(Errno::EPERM), hint.as_bytes());
         }
     }
+    guest.traffic.hypercalls += 1;
+    guest.schedule.end_call(call, cost.filter(|&cost| host.guest_count > 1 && cost > CHEAP_CALL));
     Ok(())
 }
 
@@ -62,11 +70,11 @@ impl Hypercall<'_> {
             Verb::READ_CLOCK => {
                 self.run(|this, ReadClock {}| Ok(this.host.epoch.elapsed().as_nanos() as u64))
             }
-            Verb::DRAIN => self.run(|_, Drain {}| Ok(())),
             Verb::OPEN => self.run(Self::open),
+            Verb::OPEN_RING => self.run(Self::open_ring),
             Verb::DESTROY => self.run(Self::destroy),
             Verb::QUERY_DEVICE => {
-                self.run(|this, QueryDevice {}| Ok(this.host.quotas.lower(&*this.host.device)))
+                self.run(|this, QueryDevice {}| Ok(this.host.quotas.lower(&*this.host.device).0))
             }
             Verb::QUERY_PORT => self.run(|this, QueryPort { port }| {
                 let (context, port) = this.port(port)?;
@@ -86,6 +94,7 @@ impl Hypercall<'_> {
             Verb::ALLOC_WINDOW => self.run(Self::alloc_window),
             Verb::CREATE_CQ => self.run(Self::create_cq),
             Verb::RESIZE_CQ => self.run(Self::resize_cq),
+            Verb::WATCH_CQ => self.run(Self::watch_cq),
             Verb::CREATE_QP => self.run(Self::create_qp),
             Verb::MODIFY_QP => self.run(Self::modify_qp),
             Verb::QUERY_QP => self.run(|this, QueryQp { qp }| {
@@ -107,7 +116,7 @@ impl Hypercall<'_> {
             Verb::NEXT_EVENT => self.run(Self::next_event),
             Verb::OPEN_STREAM => self.run(|this, OpenStream { stream }| {
                 if granted(this.guest, stream)?.open(&this.host.poller)? {
-                    this.guest.mailbox.view.closed_streams().fetch_and(!(1 << stream), Relaxed);
+                    this.guest.mailbox.closed_streams().fetch_and(!(1 << stream), Relaxed);
                 }
                 Ok(())
             }),
@@ -191,64 +200,6 @@ impl Hypercall<'_> {
         }
         Err(Error::new(Errno::EAGAIN, ""))
     }
-
-    fn context(&mut self) -> Result<&mut Context> {
-        self.guest
-            .contexts
-            .get_mut(self.context)
-            .ok_or_else(|| unknown(ObjectKind::CONTEXT, self.context))
-    }
-
-    fn port(&mut self, port: u32) -> Result<(ContextId, u8)> {
-        let count = self.host.limits.port_count.min(u8::MAX.into());
-        if !(1..=count).contains(&port) {
-            let device = self.host.limits.name();
-            return Err(Error::invalid(format!(
-                "{device} has no port {port}: its ports are 1 to {count}"
-            )));
-        }
-        Ok((self.context()?.id, port as u8))
-    }
-
-    /// The cookie of the object that is inserted next.
-    fn next_cookie(&mut self) -> Result<Cookie> {
-        let object = self.context()?.objects.next_index();
-        Ok(Place { guest: self.guest.index, context: index_of(self.context), object }.into())
-    }
-
-    /// Whether the quotas allow `usage`.
-    fn afford(&self, usage: Usage) -> Result<()> {
-        self.host.quotas.check(self.guest.usage, usage)?;
-        if self.host.usage.mappings + usage.mappings > MAPPINGS_OF_ALL_GUESTS {
-            let hint =
-                format!("all guests together have at most {MAPPINGS_OF_ALL_GUESTS} mappings");
-            return Err(Error::new(Errno::ENOMEM, hint));
-        }
-        Ok(())
-    }
-
-    fn charge(&mut self, usage: Usage) {
-        self.guest.usage.add(usage);
-        self.host.usage.add(usage);
-    }
-
-    fn refund(&mut self, usage: Usage) {
-        self.guest.usage.subtract(usage);
-        self.host.usage.subtract(usage);
-    }
-
-    fn insert(&mut self, body: Body, of: &[Handle], usage: Usage) -> Result<Handle> {
-        let objects = &mut self.context()?.objects;
-        let mut parents = [Handle::NONE; 4];
-        for (place, &parent) in parents.iter_mut().zip(of) {
-            if let Some(object) = objects.get_mut(parent) {
-                (*place, object.children) = (parent, object.children + 1);
-            }
-        }
-        let handle = objects.insert(Object { body, parents, children: 0, usage });
-        self.charge(usage);
-        Ok(handle)
-    }
 }
 
 fn granted(guest: &mut Guest, stream: u32) -> Result<&mut Stream> {
@@ -259,14 +210,4 @@ fn granted(guest: &mut Guest, stream: u32) -> Result<&mut Stream> {
         );
         Error::new(Errno::EACCES, hint)
     })
-}
-
-/// Refuses `value` if it is over the device's `limit`, and names both.
-fn at_most(name: &str, value: u32, limit_name: &str, limit: u32) -> Result<()> {
-    if value > limit {
-        return Err(Error::invalid(format!(
-            "{name} is {value}, and the device's {limit_name} is {limit}"
-        )));
-    }
-    Ok(())
 }

@@ -3,21 +3,22 @@
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::{
     AttachMulticast, CreateAh, CreateCq, CreateQp, CreateSrq, CreatedQp, DetachMulticast,
-    Membership, ModifyQp, ResizeCq, RingPlace,
+    Membership, ModifyQp, ResizeCq, RingPlace, WatchCq,
 };
-use kernel_verbs_abi::completion::{MAX_SLOTS, Producer, SLOTS_PER_LINE};
-use kernel_verbs_abi::shared::SharedLines;
+use kernel_verbs_abi::completion::{MAX_SLOTS, SLOTS_PER_LINE};
+use kernel_verbs_abi::mailbox::ready_bit;
 use kernel_verbs_abi::submission::{MAX_INLINE, MAX_SGE};
-
-use super::{Hypercall, at_most};
-use crate::context::{Body, Qp};
-use crate::mapped::Mapped;
-use crate::quota::Usage;
-use crate::relay::Relay;
 use univerbs_device::{
     Access, Errno, Error, QpAttrMask, QpCapacity, QpInit, QpState, QpType, Result,
 };
 
+use super::hypercall::{Hypercall, at_most};
+use crate::context::{Body, Qp};
+use crate::mapped::CompletionRing;
+use crate::quota::Usage;
+use crate::relay::Relay;
+
+/// The most groups of one QP. Its list of them is searched from the start.
 const MAX_GROUPS: usize = 1024;
 
 impl Hypercall<'_> {
@@ -26,13 +27,13 @@ impl Hypercall<'_> {
         depth: u32,
         place: RingPlace,
         usage: &mut Usage,
-    ) -> Result<Mapped<Producer<SharedLines>>> {
+    ) -> Result<CompletionRing> {
         at_most("the depth", depth, "max_cqe", self.host.limits.max_cqe)?;
         if depth == 0 {
             return Err(Error::invalid("the depth is 0, and a completion queue holds at least 1"));
         }
         usage.mappings += self.host.device.mappings_per_queue();
-        self.map_ring(place, SLOTS_PER_LINE..=MAX_SLOTS, SLOTS_PER_LINE, usage, Producer::new)
+        self.map_ring(place, SLOTS_PER_LINE..=MAX_SLOTS, SLOTS_PER_LINE, usage, CompletionRing::new)
     }
 
     pub(super) fn create_cq(&mut self, CreateCq { depth, ring }: CreateCq) -> Result<Handle> {
@@ -41,6 +42,12 @@ impl Hypercall<'_> {
         let ring = self.completion_ring(depth, ring, &mut usage)?;
         let id = self.host.device.create_cq(context, depth, cookie)?;
         self.insert(Body::Cq(Relay::new(id, ring)), &[], usage)
+    }
+
+    pub(super) fn watch_cq(&mut self, WatchCq { cq }: WatchCq) -> Result<()> {
+        let bit = ready_bit(self.context, cq);
+        self.context()?.cq(cq)?.ready_bit = Some(bit);
+        Ok(())
     }
 
     pub(super) fn resize_cq(&mut self, command: ResizeCq) -> Result<()> {
@@ -63,10 +70,9 @@ impl Hypercall<'_> {
         let relay = self.context()?.cq(cq)?;
         let unread = relay
             .ring
-            .view
             .unread()
             .map_err(|index| Error::invalid(format!("the ring has {index:?}")))?;
-        let (unread, id): (Vec<_>, _) = (unread.collect(), relay.id);
+        let id = relay.id;
         if unread.len() > depth.min(place.slots) as usize {
             return Err(Error::invalid(format!(
                 "the queue holds {} completions, more than {depth}",
@@ -74,7 +80,7 @@ impl Hypercall<'_> {
             )));
         }
         self.host.device.resize_cq(id, depth)?;
-        unread.into_iter().for_each(|entry| ring.view.push(entry));
+        unread.into_iter().for_each(|entry| ring.push(entry));
         self.context()?.cq(cq)?.replace_ring(ring);
         Ok(usage)
     }
@@ -192,9 +198,9 @@ impl Hypercall<'_> {
             ));
         }
         let id = qp.id;
-        self.afford(Usage::OBJECT)?;
+        self.afford(Usage::MEMBERSHIP)?;
         self.host.device.attach_multicast(id, gid, lid)?;
-        self.charge(Usage::OBJECT);
+        self.charge(Usage::MEMBERSHIP);
         self.context()?.qp(handle)?.groups.push((gid, lid));
         Ok(())
     }
@@ -207,7 +213,7 @@ impl Hypercall<'_> {
         };
         let id = qp.id;
         self.host.device.detach_multicast(id, gid, lid)?;
-        self.refund(Usage::OBJECT);
+        self.refund(Usage::MEMBERSHIP);
         self.context()?.qp(handle)?.groups.swap_remove(index);
         Ok(())
     }

@@ -2,13 +2,14 @@
 
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::{Destroy, ObjectKind};
-
-use super::Hypercall;
-use crate::context::{Body, Context, unknown};
-use crate::guest::{Guest, Host};
-use crate::handles::index_of;
-use crate::quota::Usage;
 use univerbs_device::{Device, Errno, Error, Result};
+
+use super::hypercall::Hypercall;
+use crate::context::{Body, Context, unknown};
+use crate::guest::Guest;
+use crate::handles::index_of;
+use crate::host::Host;
+use crate::quota::Usage;
 
 /// Some devices keep a QP while a window is bound through it.
 const CHILDREN_FIRST: [ObjectKind; 8] = [
@@ -28,6 +29,8 @@ impl Hypercall<'_> {
         let outcome = if kind == ObjectKind::CONTEXT {
             let context =
                 self.guest.contexts.remove(handle).ok_or_else(|| unknown(kind, handle))?;
+            self.guest.schedule.remove_rings(handle);
+            self.guest.schedule.forget_queues(|path| path.context == index_of(handle));
             close(&mut *self.host.device, context, &mut freed);
             Ok(())
         } else {
@@ -38,6 +41,10 @@ impl Hypercall<'_> {
                 .ok_or_else(|| unknown(ObjectKind::CONTEXT, self.context))?;
             destroy(&mut *self.host.device, context, kind, handle, &mut freed)
         };
+        if kind == ObjectKind::CQ && outcome.is_ok() {
+            let destroyed = (index_of(self.context), index_of(handle));
+            self.guest.schedule.forget_queues(|path| (path.context, path.object) == destroyed);
+        }
         self.refund(freed);
         outcome
     }
@@ -53,7 +60,6 @@ pub(crate) fn close_all(host: &mut Host, guest: &mut Guest) {
 }
 
 fn close(device: &mut dyn Device, mut context: Context, freed: &mut Usage) {
-    context.relays = Default::default();
     for kind in CHILDREN_FIRST {
         let of_kind = context.objects.iter().filter(|(_, object)| object.body.kind() == kind);
         for handle in of_kind.map(|(handle, _)| handle).collect::<Vec<_>>() {
@@ -86,13 +92,10 @@ fn destroy(
         Body::Ah(ah) => device.destroy_ah(*ah)?,
         Body::Cm(id) => device.connections().destroy_id(*id),
         Body::Srq { id, .. } => device.destroy_srq(*id)?,
-        Body::Cq(relay) => {
-            device.destroy_cq(relay.id)?;
-            context.relays.forget(index_of(handle), relay);
-        }
+        Body::Cq(relay) => device.destroy_cq(relay.id)?,
         Body::Qp(qp) => {
             while let Some((gid, lid)) = qp.groups.pop() {
-                freed.add(Usage::OBJECT);
+                freed.add(Usage::MEMBERSHIP);
                 device.detach_multicast(qp.id, gid, lid)?;
             }
             device.destroy_qp(qp.id)?;

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use univerbs_device::{Errno, Error, Result};
 
-use crate::Grant;
+use crate::protocol::Grant;
 
 pub(super) struct Grants<'a>(pub &'a [Grant]);
 

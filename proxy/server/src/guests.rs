@@ -1,0 +1,275 @@
+//! The guests of one proxy: how they attach and detach, and one turn of serving them all.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::Relaxed;
+
+use kernel_verbs_abi::command::ObjectKind;
+use kernel_verbs_abi::mailbox::{DataPath, Greeting, MAILBOX_BYTES, ready_bit_of_stream};
+use kernel_verbs_abi::sleep::Activity;
+use kernel_verbs_abi::{OLDEST_VERSION, VERSION};
+use rustix::event::epoll::EventFlags;
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
+use slab::Slab;
+use univerbs_device::Progress;
+
+use crate::context::ObjectPath;
+use crate::control;
+use crate::guest::{Guest, Identity};
+use crate::host::Host;
+use crate::mapped::Mapped;
+use crate::poller::{Token, signal};
+use crate::protocol::{self, Attach, MAX_GUESTS, Reply};
+use crate::ram::Ram;
+use crate::status::{GuestStatus, Status};
+use crate::streams::Stream;
+use crate::violation::Violation;
+
+pub(crate) struct Guests {
+    pub host: Host,
+    pub attached: Slab<Attached>,
+    /// The serial number of the next guest.
+    pub next_serial: u64,
+    progress: Progress,
+    violations: Vec<(usize, Violation)>,
+}
+
+pub(crate) struct Attached {
+    pub guest: Box<Guest>,
+    /// Its launcher's connection. The guest lasts as long as that does.
+    pub socket: OwnedFd,
+}
+
+impl Guests {
+    pub fn new(host: Host) -> Self {
+        let (attached, progress, violations) = Default::default();
+        Self { host, attached, next_serial: 1, progress, violations }
+    }
+
+    #[inline(always)]
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Guest> {
+        self.attached.iter_mut().map(|(_, attached)| &mut *attached.guest)
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, index: u32) -> Option<&mut Guest> {
+        self.attached.get_mut(index as usize).map(|attached| &mut *attached.guest)
+    }
+
+    /// Gives each guest its share. Returns whether there was anything to do.
+    #[inline(always)]
+    pub fn turn(&mut self) -> bool {
+        let mut busy = self.for_each_guest(
+            #[inline(always)]
+            |guest, host| guest.take_requests(host),
+        );
+        busy |= self.let_the_device_work();
+        busy | self.for_each_guest(
+            #[inline(always)]
+            |guest, host| {
+                let busy = guest.give_completions(host)?;
+                if let Some(call) = guest.schedule.due_call() {
+                    control::serve(host, guest, call)?;
+                }
+                guest.signal_if_asleep();
+                Ok(busy)
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn let_the_device_work(&mut self) -> bool {
+        self.host.device.progress(&mut self.progress);
+        while let Some(path) = self.progress.ready_cqs.pop().map(ObjectPath::from) {
+            if let Some(guest) = self.get_mut(path.guest) {
+                guest.mark_ready(path);
+            }
+        }
+        while let Some(touched) = self.progress.touched_guests.pop() {
+            if let Some(guest) = self.get_mut(touched.0) {
+                guest.note(Activity::MEMORY);
+            }
+        }
+        if !self.progress.events.is_empty() {
+            self.deliver_events();
+        }
+        std::mem::take(&mut self.progress.busy)
+    }
+
+    #[cold]
+    fn deliver_events(&mut self) {
+        for event in std::mem::take(&mut self.progress.events) {
+            self.iter_mut().any(|guest| guest.deliver(event));
+        }
+    }
+
+    #[inline(always)]
+    fn for_each_guest(
+        &mut self,
+        step: impl Fn(&mut Guest, &mut Host) -> Result<bool, Violation>,
+    ) -> bool {
+        let mut busy = false;
+        for (index, Attached { guest, .. }) in &mut self.attached {
+            match step(guest, &mut self.host) {
+                Ok(worked) => busy |= worked,
+                Err(violation) => self.violations.push((index, violation)),
+            }
+        }
+        if !self.violations.is_empty() {
+            self.detach_violators();
+            busy = true;
+        }
+        busy
+    }
+
+    #[cold]
+    fn detach_violators(&mut self) {
+        // A device that is gone refuses every post, which is no fault of the guest's.
+        self.check_device();
+        while let Some((index, violation)) = self.violations.pop() {
+            let reason = "the proxy has detached the guest, which broke the protocol";
+            self.detach(index as u32, &format!("{reason}: {violation}"));
+        }
+    }
+
+    /// Detaches every guest if the device is gone. Linux finishes a removal only after that.
+    pub fn check_device(&mut self) {
+        if self.host.device.removed() {
+            self.detach_all(&protocol::device_is_gone(self.host.limits.name()));
+        }
+    }
+
+    /// One of a guest's streams has become readable or writable, or was closed.
+    pub fn stream_changed(&mut self, guest: u32, number: u8, flags: EventFlags) {
+        let Some(guest) = self.get_mut(guest) else { return };
+        if flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR) {
+            guest.mailbox.closed_streams().fetch_or(1 << number, Relaxed);
+        }
+        guest.give_notice(ready_bit_of_stream(number.into()));
+    }
+
+    /// Makes a guest of `request` and the descriptors that came with it, and sends it its device
+    /// over `socket`. The caller then passes it to [`insert`](Self::insert).
+    pub fn prepare(
+        &mut self,
+        request: Attach,
+        fds: Vec<OwnedFd>,
+        socket: BorrowedFd<'_>,
+    ) -> io::Result<Box<Guest>> {
+        if self.attached.len() >= MAX_GUESTS {
+            return Err(io::Error::other(protocol::too_many_guests()));
+        }
+        let mut fds = fds.into_iter();
+        let ram =
+            fds.next().ok_or_else(|| io::Error::other("the request lacks the guest's RAM"))?;
+        let (name, pid) = (request.printable_name(), protocol::peer_pid(socket));
+        let ram = Ram::new(ram, request.segments).map_err(io::Error::other)?;
+        let mailbox_file = sealed_mailbox_file()?;
+        let new_eventfd = || eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let mut guest = Box::new(Guest {
+            index: self.attached.vacant_key() as u32,
+            identity: Identity { serial: self.next_serial, name, pid },
+            mailbox: Mapped::mailbox(mailbox_file.as_fd())?,
+            doorbell: new_eventfd()?,
+            interrupt: new_eventfd()?,
+            ram,
+            streams: Vec::new(),
+            grants: request.grants,
+            paths: Default::default(),
+            contexts: Default::default(),
+            greeted: false,
+            usage: Default::default(),
+            traffic: Default::default(),
+            schedule: Default::default(),
+        });
+        guest.mailbox.greet(Greeting {
+            oldest_version: OLDEST_VERSION,
+            newest_version: VERSION,
+            data_path: DataPath(request.data_path),
+        });
+        let poller = &self.host.poller;
+        let connect = || {
+            for (number, fd) in (0..).zip(fds) {
+                let token = Token::Stream { guest: guest.index, number };
+                guest.streams.push(Stream::new(poller, token, fd)?);
+            }
+            poller.add(guest.doorbell.as_fd(), Token::Doorbell, EventFlags::IN | EventFlags::ET)?;
+            let device = [mailbox_file.as_fd(), guest.doorbell.as_fd(), guest.interrupt.as_fd()];
+            protocol::send(socket, &Reply::Attached, &device)
+        };
+        if let Err(error) = connect() {
+            guest.streams.drain(..).for_each(|stream| stream.close(poller));
+            return Err(error);
+        }
+        Ok(guest)
+    }
+
+    /// Starts to serve `guest`, for as long as its launcher keeps `socket` open.
+    pub fn insert(&mut self, guest: Box<Guest>, socket: OwnedFd) {
+        let (index, Identity { serial, name, pid }) = (guest.index, &guest.identity);
+        tracing::info!(guest = serial, name, pid, "attached");
+        let watched = self.host.poller.add(socket.as_fd(), Token::Launcher(index), EventFlags::IN);
+        self.attached.insert(Attached { guest, socket });
+        (self.next_serial, self.host.guest_count) = (self.next_serial + 1, self.attached.len());
+        if let Err(error) = watched {
+            self.detach(index, &format!("the proxy cannot watch its launcher: {error}"));
+        }
+    }
+
+    /// Frees all that a guest holds. Only then is it told, so it never sees the device touch memory.
+    pub fn detach(&mut self, index: u32, reason: &str) {
+        let Some(Attached { mut guest, socket }) = self.attached.try_remove(index as usize) else {
+            return;
+        };
+        control::close_all(&mut self.host, &mut guest);
+        guest.mailbox.declare_lost(reason);
+        signal(&guest.interrupt);
+        self.host.poller.remove(guest.doorbell.as_fd());
+        self.host.poller.remove(socket.as_fd());
+        guest.streams.drain(..).for_each(|stream| stream.close(&self.host.poller));
+        tracing::info!(guest = guest.identity.serial, reason, "detached");
+        self.host.guest_count = self.attached.len();
+        // A turn walks over the vacant entries too.
+        self.attached.shrink_to_fit();
+    }
+
+    pub fn detach_all(&mut self, reason: &str) {
+        for index in self.iter_mut().map(|guest| guest.index).collect::<Vec<_>>() {
+            self.detach(index, reason);
+        }
+    }
+
+    pub fn status(&mut self) -> Status {
+        let guests = self.iter_mut().map(|guest| status_of(guest)).collect();
+        Status::new(&mut *self.host.device, self.host.quotas, guests)
+    }
+}
+
+fn sealed_mailbox_file() -> io::Result<OwnedFd> {
+    let file = memfd_create("mailbox", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    ftruncate(&file, MAILBOX_BYTES as u64)?;
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+fn status_of(guest: &Guest) -> GuestStatus {
+    let mut objects = BTreeMap::new();
+    for (_, context) in guest.contexts.iter() {
+        let kinds = context.objects.iter().map(|(_, object)| object.body.kind());
+        kinds.chain([ObjectKind::CONTEXT]).for_each(|kind| *objects.entry(kind).or_default() += 1);
+    }
+    let named = |(kind, count)| (format!("{kind:?}").to_lowercase(), count);
+    GuestStatus {
+        id: guest.identity.serial,
+        name: guest.identity.name.clone(),
+        pid: guest.identity.pid,
+        objects: objects.into_iter().map(named).collect(),
+        registered_bytes: guest.usage.registered_bytes,
+        queue_bytes: guest.usage.queue_bytes,
+        mappings: guest.usage.mappings,
+        traffic: guest.traffic,
+        ..GuestStatus::default()
+    }
+}

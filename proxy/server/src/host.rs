@@ -1,0 +1,48 @@
+//! What all the guests of one proxy share.
+
+use std::io;
+use std::time::Instant;
+
+use rustix::event::epoll::EventFlags;
+use univerbs_device::{Device, DeviceAttr, WorkCompletion};
+
+use crate::poller::{Poller, Token};
+use crate::quota::{Quotas, Usage};
+use crate::relay::COMPLETIONS_PER_POLL;
+use crate::submit::Staging;
+
+pub(crate) struct Host {
+    pub device: Box<dyn Device>,
+    /// The device's own limits, which the quotas may lower.
+    pub limits: DeviceAttr,
+    pub quotas: Quotas,
+    /// What all guests together count against the quotas.
+    pub usage: Usage,
+    pub guest_count: usize,
+    pub poller: Poller,
+    /// The zero of the clock that guests read.
+    pub epoch: Instant,
+    pub staging: Staging,
+    /// Where the device puts completions on their way to a ring.
+    pub completions: [WorkCompletion; COMPLETIONS_PER_POLL],
+}
+
+impl Host {
+    pub fn new(device: Box<dyn Device>, quotas: Quotas) -> io::Result<Self> {
+        let poller = Poller::new()?;
+        if let Some(source) = device.event_source() {
+            poller.add(source, Token::Device, EventFlags::IN)?;
+        }
+        Ok(Self {
+            limits: device.describe(),
+            device,
+            quotas: quotas.clamped(),
+            usage: Usage::default(),
+            guest_count: 0,
+            poller,
+            epoch: Instant::now(),
+            staging: Staging::default(),
+            completions: [WorkCompletion::default(); _],
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! What `univerbs proxy --status` shows.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use univerbs_device::{Description, Device};
+
+use crate::log;
+use crate::quota::Quotas;
+
+/// What a proxy is doing.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// The device's name.
+    pub device: String,
+    /// Objects that are alive in the device.
+    pub device_objects: usize,
+    /// The limits of each guest.
+    pub quotas: Quotas,
+    /// The device is gone from the host, and no guest can attach.
+    pub device_gone: bool,
+    /// Lines that the service could not write to its log.
+    pub dropped_log_lines: u64,
+    /// The attached guests.
+    pub guests: Vec<GuestStatus>,
+}
+
+/// What one guest holds and has done.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct GuestStatus {
+    /// Its number in the log.
+    pub id: u64,
+    /// What its launcher calls it.
+    pub name: String,
+    /// Its launcher's process id.
+    pub pid: i32,
+    /// The process that serves it, if it has one of its own.
+    pub worker_pid: Option<u32>,
+    /// Its worker is stuck in a verb, so the figures are those of its last answer.
+    pub stale: bool,
+    /// Its objects, counted by kind.
+    pub objects: BTreeMap<String, u64>,
+    /// Its registered memory, in whole pages.
+    pub registered_bytes: u64,
+    /// The host memory that its queues may take.
+    pub queue_bytes: u64,
+    /// Its pieces of scattered memory.
+    pub mappings: u64,
+    /// What it has done.
+    pub traffic: Traffic,
+}
+
+/// Totals since a guest attached.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Traffic {
+    /// Requests on send queues.
+    pub sends: u64,
+    /// The bytes that those named.
+    pub send_bytes: u64,
+    /// Posted receives.
+    pub receives: u64,
+    /// Relayed completions.
+    pub completions: u64,
+    /// Hypercalls.
+    pub hypercalls: u64,
+    /// Interrupts that woke it.
+    pub interrupts: u64,
+}
+
+impl Status {
+    pub(crate) fn new(device: &mut dyn Device, quotas: Quotas, guests: Vec<GuestStatus>) -> Self {
+        // A device that no guest has open learns of its removal only when it is tried.
+        let device_gone = guests.is_empty() && Description::of(device).is_err() && device.removed();
+        Self {
+            device: device.describe().name().into(),
+            device_objects: device.object_count(),
+            quotas,
+            device_gone,
+            dropped_log_lines: log::dropped_lines(),
+            guests,
+        }
+    }
+}
