@@ -8,6 +8,7 @@
 //! | a completion, from the device to the ring | `relay` |
 //! | a hypercall | `control` |
 //! | how a guest comes and goes | [`client`], `listener`, `requests`, `guests` |
+//! | the service, and its worker processes | [`service`], `supervisor`, [`sandbox`], `log` |
 //! | what a device must do | [`univerbs_device`] |
 //! | the path cache | [`univerbs_paths`] |
 
@@ -27,11 +28,14 @@ mod quota;
 mod ram;
 mod relay;
 mod requests;
+pub mod sandbox;
 mod server;
+pub mod service;
 mod spin;
 mod status;
 mod streams;
 mod submit;
+mod supervisor;
 mod violation;
 
 pub use kernel_verbs_abi::mailbox::DataPath;

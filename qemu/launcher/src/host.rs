@@ -1,6 +1,6 @@
 //! The proxy that a command's guests attach to: a thread of its own, or a service.
 
-use std::io::{self, PipeWriter};
+use std::io::{self, PipeWriter, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
@@ -11,10 +11,11 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use univerbs_device::{Description, Device};
 use univerbs_proxy::client::Connection;
+use univerbs_proxy::sandbox::{self, Role};
 use univerbs_proxy::{Config, Proxy, Quotas};
 
 use crate::options::Options;
-use crate::{devices, refuse, sandbox};
+use crate::{devices, refuse};
 
 pub struct Host {
     pub description: Description,
@@ -32,11 +33,19 @@ enum Provider {
 pub struct ProxyThread(Option<(PipeWriter, JoinHandle<()>)>);
 
 pub fn connect(path: &Path) -> Result<Connection> {
-    Connection::open(path).with_context(|| {
-        format!(
-            "no proxy answers at {0}: start one with `univerbs proxy --socket {0}`",
-            path.display()
-        )
+    Connection::open(path).map_err(|error| {
+        let path = path.display();
+        let advice = match error.kind() {
+            io::ErrorKind::PermissionDenied => format!(
+                "you may not open the socket {path}: join its group, or ask for another --socket-mode"
+            ),
+            io::ErrorKind::WouldBlock => format!("the proxy at {path} takes no connection: is it stopped?"),
+            io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+                format!("no proxy answers at {path}: start one with `univerbs proxy --socket {path}`")
+            }
+            _ => format!("cannot connect to the proxy at {path}"),
+        };
+        anyhow::Error::new(error).context(advice)
     })
 }
 
@@ -44,7 +53,9 @@ impl Host {
     pub fn find(options: &Options) -> Result<Self> {
         let Some(path) = &options.proxy else {
             let mut device = devices::open(options.device.as_deref())?;
-            let description = Quotas::NONE.describe(&mut *device)?;
+            // These limits are no quotas that the user could raise.
+            let description =
+                Description { quota_flags: Vec::new(), ..Quotas::NONE.describe(&mut *device)? };
             let config = Config {
                 quotas: Quotas::NONE,
                 spin: options.spin.map(|spin| Duration::from_micros(spin.into())),
@@ -66,6 +77,8 @@ impl Host {
 
     /// One connection for each of `guests`.
     pub fn start(self, guests: usize) -> Result<(Vec<Connection>, ProxyThread)> {
+        let role =
+            Role::Thread { host_hca: self.description.device.name() != univerbs_soft_hca::NAME };
         let mut proxy = match self.provider {
             Provider::Own(device, config) => Proxy::new(device, config)?,
             Provider::Service(path) => {
@@ -78,10 +91,8 @@ impl Host {
         let connections = (0..guests).map(|_| proxy.connect()).collect::<io::Result<_>>()?;
         let (stop, stopper) = io::pipe()?;
         let thread = thread::Builder::new().name("proxy".into()).spawn(move || {
-            if let Err(error) =
-                sandbox::confine_this_thread(&[]).and_then(|()| Ok(proxy.run(stop.as_fd())?))
-            {
-                eprintln!("error: the proxy failed: {error:#}");
+            if let Err(error) = sandbox::confine(role).and_then(|()| proxy.run(stop.as_fd())) {
+                let _ = writeln!(io::stderr(), "error: the proxy failed: {error}");
             }
         })?;
         Ok((connections, ProxyThread(Some((stopper, thread)))))

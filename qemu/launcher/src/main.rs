@@ -12,7 +12,6 @@ mod options;
 mod preload;
 mod resolve;
 mod run;
-mod sandbox;
 mod service;
 mod signals;
 mod sockets;

@@ -1,24 +1,18 @@
 //! `univerbs proxy`.
 
-use std::fs::{self, Permissions};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
-use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use clap::Args;
-use rustix::fs::{FlockOperation, Mode, flock};
-use rustix::net::SocketAddrUnix;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
-use signal_hook::consts::{SIGINT, SIGTERM};
-use univerbs_proxy::client::Connection;
-use univerbs_proxy::{Config, Proxy, Quotas, Status};
+use univerbs_proxy::service::{self, Service};
+use univerbs_proxy::{Config, Quotas, Status};
 
 use crate::options::parse_size;
-use crate::{devices, host, sandbox};
+use crate::{devices, host};
 
 #[derive(Args)]
 pub struct Flags {
@@ -71,6 +65,14 @@ struct Serving {
     /// Pieces of physically scattered memory, and queues of a host HCA
     #[arg(long, value_name = "COUNT", default_value_t = Quotas::default().mappings, help_heading = QUOTAS)]
     max_mappings: u64,
+
+    /// Memberships of QPs in multicast groups
+    #[arg(long, value_name = "COUNT", default_value_t = Quotas::default().groups, help_heading = QUOTAS)]
+    max_groups: u64,
+
+    /// Be the worker process of the guest with this number. Only the service itself says so.
+    #[arg(long, hide = true)]
+    worker: Option<u64>,
 }
 
 const QUOTAS: &str = "Quotas of each guest";
@@ -96,84 +98,38 @@ pub fn main(flags: &Flags) -> Result<()> {
     }?)
 }
 
-fn serve(path: &Path, flags: &Serving) -> Result<()> {
-    tracing_subscriber::fmt()
-        .json()
-        .flatten_event(true)
-        .with_target(false)
-        .with_writer(io::stderr)
-        .init();
-    // Each guest takes several descriptors, and its memory is pinned in this process's name.
-    for resource in [Resource::Nofile, Resource::Memlock] {
-        let maximum = getrlimit(resource).maximum;
-        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
-    }
-    let (stop, stopper) = UnixStream::pair()?;
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::low_level::pipe::register(signal, stopper.try_clone()?)?;
-    }
-
-    let device = devices::open(flags.device.as_deref())?;
-    let attr = device.describe();
+fn serve(socket: &Path, flags: &Serving) -> Result<()> {
     let quotas = Quotas {
         objects: flags.max_objects,
         depth: flags.max_depth,
         queue_bytes: flags.max_queue_bytes,
         registered_bytes: flags.max_registered_bytes,
         mappings: flags.max_mappings,
-        ..Quotas::default()
+        groups: flags.max_groups,
     };
-    let mut proxy = Proxy::new(
-        device,
-        Config { quotas, spin: flags.spin.map(|spin| Duration::from_micros(spin.into())) },
-    )?;
-    proxy.listen(
-        claim(path, flags.socket_mode)
-            .with_context(|| format!("cannot serve at {}", path.display()))?,
-    )?;
-    let identity = || fs::symlink_metadata(path).map(|file| (file.dev(), file.ino())).ok();
-    let ours = identity();
-
-    let outcome = sandbox::confine_this_thread(&[libc::SYS_unlink]).and_then(|()| {
-        tracing::info!(device = attr.name(), socket = %path.display(), "serving");
-        Ok(proxy.run(stop.as_fd())?)
-    });
-    // A successor may have taken the path while the guests were being detached.
-    if identity() == ours {
-        let _ = fs::remove_file(path);
+    let config = Config { quotas, spin: flags.spin.map(|spin| Duration::from_micros(spin.into())) };
+    let open = || devices::open(flags.device.as_deref());
+    if let Some(serial) = flags.worker {
+        let open = || open().map_err(|error| io::Error::other(format!("{error:#}")));
+        return Ok(service::work(serial, config, open)?);
     }
-    tracing::info!("stopped");
-    outcome
-}
-
-/// Listens at `path`, in place of a stale socket but of nothing else.
-fn claim(path: &Path, mode: u32) -> Result<OwnedFd> {
-    // Two proxies that start together must not both find the socket stale.
-    let directory =
-        fs::File::open(path.parent().filter(|parent| *parent != "").unwrap_or(".".as_ref()))?;
-    for _ in 0..100 {
-        if flock(&directory, FlockOperation::NonBlockingLockExclusive).is_ok() {
-            break;
-        }
-        std::thread::sleep(Duration::from_millis(10));
-    }
-    if let Ok(file) = fs::symlink_metadata(path) {
-        match Connection::open(path) {
-            _ if !file.file_type().is_socket() => {
-                bail!("it exists and is no socket: remove it, or pick another path")
-            }
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                fs::remove_file(path)?
-            }
-            _ => bail!("another program is serving there: stop it, or pick another path"),
-        }
-    }
-    let listener = univerbs_proxy::new_socket()?;
-    umask(Mode::from_raw_mode(0o177));
-    rustix::net::bind(&listener, &SocketAddrUnix::new(path)?)?;
-    fs::set_permissions(path, Permissions::from_mode(mode))?;
-    rustix::net::listen(&listener, 256)?;
-    Ok(listener)
+    let device = open()?;
+    let name = device.describe().name().to_owned();
+    let worker = |serial| {
+        // This path leads to the running program even after an upgrade has replaced its file.
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0("univerbs")
+            .args(std::env::args_os().skip(1))
+            .arg(format!("--worker={serial}"));
+        command.args(flags.device.is_none().then(|| format!("--ib-dev={name}")));
+        command
+    };
+    // soft0 copies between guests, so it needs all of them in one process.
+    let worker = (name != univerbs_soft_hca::NAME).then_some(&worker as _);
+    Service { socket, mode: flags.socket_mode, config, worker }
+        .serve(device)
+        .with_context(|| format!("cannot serve at {}", socket.display()))
 }
 
 fn print_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
@@ -184,11 +140,21 @@ fn print_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
         status.guests.len(),
         status.device_objects
     )?;
+    if status.device_gone {
+        writeln!(out, "the device is gone from the host: once it is back, start the proxy again")?;
+    }
+    if status.dropped_log_lines > 0 {
+        writeln!(out, "{} lines could not be written to the log", status.dropped_log_lines)?;
+    }
     for guest in &status.guests {
         let objects: Vec<_> =
             guest.objects.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
         let traffic = guest.traffic;
         writeln!(out, "guest {} {:?}, launcher {}", guest.id, guest.name, guest.pid)?;
+        if let Some(pid) = guest.worker_pid {
+            let state = if guest.stale { ", stuck in a verb: these figures are old" } else { "" };
+            writeln!(out, "  worker:  {pid}{state}")?;
+        }
         writeln!(
             out,
             "  objects: {}",
