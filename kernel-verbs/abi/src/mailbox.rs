@@ -4,6 +4,7 @@
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::time::Duration;
 
 use crate::Handle;
 use crate::command::Verb;
@@ -21,6 +22,8 @@ pub const BODY_BYTES: usize = MAILBOX_BYTES - BODY_LINE as usize * LINE_BYTES;
 pub const REASON_BYTES: usize = 1024;
 /// The first word of a mailbox.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"univerbs");
+/// How long the proxy goes on polling after it has cleared [`Mailbox::proxy_polls`].
+pub const POLLING_NOTICE: Duration = Duration::from_micros(100);
 /// How many ready bits there are. A set bit hints that one of the sources that share it has changed.
 pub const READY_BITS: u32 = 1 << 14;
 
@@ -156,6 +159,15 @@ impl Mailbox {
     #[inline(always)]
     pub fn proxy_sleep(&self) -> &AtomicU64 {
         &self.0.line(PROXY_SLEEP_LINE)[0]
+    }
+
+    /// Nonzero while the proxy promises to poll the rings for at least [`POLLING_NOTICE`] more.
+    ///
+    /// A guest that reads this after a post needs neither the fence nor the doorbell: its store
+    /// leaves the processor long before the proxy stops looking.
+    #[inline(always)]
+    pub fn proxy_polls(&self) -> &AtomicU64 {
+        &self.0.line(PROXY_SLEEP_LINE)[1]
     }
 
     /// Where the guest announces its sleep.

@@ -3,9 +3,10 @@
 use std::io;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
+use kernel_verbs_abi::mailbox::POLLING_NOTICE;
 use rustix::event::epoll::EventFlags;
 use rustix::time::{ClockId, clock_gettime};
 use univerbs_device::Device;
@@ -41,6 +42,8 @@ pub struct Proxy {
     /// A worker's connection to its supervisor.
     supervisor: Option<OwnedFd>,
     policy: Policy,
+    /// The guests have been promised that the proxy polls, and so post without a fence.
+    promised_to_poll: bool,
 }
 
 impl Proxy {
@@ -51,6 +54,7 @@ impl Proxy {
             sessions: Sessions::default(),
             supervisor: None,
             policy: Policy::new(config.spin),
+            promised_to_poll: false,
         })
     }
 
@@ -90,6 +94,7 @@ impl Proxy {
 
     fn serve(&mut self) -> io::Result<()> {
         let [mut last_work, mut last_idle, mut last_descriptors] = [Instant::now(); 3];
+        let mut polls_until = last_work;
         loop {
             let mut busy = false;
             for _ in 0..TURNS_PER_CLOCK_READING {
@@ -112,7 +117,13 @@ impl Proxy {
             } else {
                 last_idle = now;
             }
-            let flow = if !busy && now - last_work >= self.policy.spin.proxy {
+            let spin = self.policy.spin.proxy;
+            let promises = spin >= POLLING_NOTICE && now - last_work < spin;
+            if promises != self.promised_to_poll {
+                self.promise_to_poll(promises);
+                polls_until = Instant::now() + POLLING_NOTICE;
+            }
+            let flow = if !busy && now - last_work >= spin && now >= polls_until {
                 self.sleep()?
             } else if now - last_descriptors > DESCRIPTOR_PERIOD {
                 self.serve_descriptors(Some(Duration::ZERO))?
@@ -123,6 +134,13 @@ impl Proxy {
                 return Ok(());
             }
             last_descriptors = Instant::now();
+        }
+    }
+
+    fn promise_to_poll(&mut self, promises: bool) {
+        self.promised_to_poll = promises;
+        for guest in self.guests.iter_mut() {
+            guest.mailbox.proxy_polls().store(promises.into(), SeqCst);
         }
     }
 
@@ -170,6 +188,7 @@ impl Proxy {
             }
         }
         if guests.attached.len() != guests_before {
+            self.promise_to_poll(self.promised_to_poll);
             self.review_spin(Instant::now());
         }
         Ok(Continue(()))
