@@ -287,7 +287,14 @@ impl SoftHca {
         let pkey_index = responder.attr.pkey_index;
         self.completions.push(
             cq,
-            WorkCompletion { opcode, source_qp, slid, sl, pkey_index, ..announce(work, wc) },
+            WorkCompletion {
+                opcode,
+                source_qp,
+                slid,
+                sl,
+                pkey_index,
+                ..with_message_fields(work, wc)
+            },
         );
     }
 
@@ -319,10 +326,10 @@ impl SoftHca {
             _ if !reliable => return Attempt::Finished(WcStatus::SUCCESS),
             Fault::Unanswered => return Attempt::Unanswered,
             Fault::NoReceive => {
-                if !std::mem::replace(&mut qp.starves_peer, true)
+                if !std::mem::replace(&mut qp.peer_awaits_receive, true)
                     && let Some(srq) = qp.init.srq.and_then(|srq| self.srqs.get_mut(srq.0))
                 {
-                    srq.starving.join(responder);
+                    srq.awaiting_receives.join(responder);
                 }
                 return Attempt::NotReady(qp.attr.min_rnr_timer);
             }
@@ -342,7 +349,7 @@ impl SoftHca {
 
 /// Adds what a message says about itself to the completion of its receive.
 #[inline(always)]
-pub fn announce(work: &Work<'_>, wc: WorkCompletion) -> WorkCompletion {
+pub fn with_message_fields(work: &Work<'_>, wc: WorkCompletion) -> WorkCompletion {
     let mut flags = match work.request.opcode {
         Opcode::SEND_WITH_IMMEDIATE | Opcode::WRITE_WITH_IMMEDIATE => WcFlags::WITH_IMMEDIATE,
         Opcode::SEND_WITH_INVALIDATE => WcFlags::WITH_INVALIDATE,

@@ -6,7 +6,7 @@ use univerbs_device::{
 };
 
 use crate::SoftHca;
-use crate::connected::announce;
+use crate::connected::with_message_fields;
 use crate::copy::{Source, Spans, copy};
 use crate::keys::length_of;
 use crate::port;
@@ -114,7 +114,7 @@ impl SoftHca {
             } else {
                 0
             },
-            ..announce(work, qp.received(receive.id, WcStatus::SUCCESS))
+            ..with_message_fields(work, qp.received(receive.id, WcStatus::SUCCESS))
         };
         if address.is_global != 0 {
             wc.flags |= WcFlags::GRH;

@@ -15,7 +15,7 @@ mod datagram;
 mod keys;
 mod port;
 mod queues;
-mod rota;
+mod round_robin;
 mod scheduler;
 mod transitions;
 mod verbs;

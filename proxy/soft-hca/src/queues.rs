@@ -9,7 +9,7 @@ use univerbs_device::{
     QpState, SendFlags, SendRequest, Sge, Slab, Subject, WcOpcode, WcStatus, WorkCompletion,
 };
 
-use crate::rota::Rota;
+use crate::round_robin::RoundRobin;
 
 pub struct Qp {
     pub number: u32,
@@ -31,7 +31,7 @@ pub struct Qp {
     /// The receive that a message in progress is filling.
     pub claimed: Option<Receive>,
     /// Its peer waits for a receive.
-    pub starves_peer: bool,
+    pub peer_awaits_receive: bool,
     pub established: bool,
 }
 
@@ -113,7 +113,7 @@ pub struct Srq {
     pub max_sge: u32,
     pub limit: u32,
     /// Its QPs whose peers wait for a receive.
-    pub starving: Rota,
+    pub awaiting_receives: RoundRobin,
 }
 
 impl Qp {
@@ -177,8 +177,8 @@ pub struct Completions {
     pub cqs: Slab<Cq>,
     pub ready: Vec<Cookie>,
     pub events: Vec<Event>,
-    /// The numbers of QPs that have lost a completion, and so must fail.
-    pub doomed: Vec<u32>,
+    /// The numbers of QPs that must fail at the next turn, mostly because their CQ has overrun.
+    pub qps_to_fail: Vec<u32>,
 }
 
 impl Completions {
@@ -194,7 +194,7 @@ impl Completions {
                     subject: Subject::Cq(cq.cookie),
                 });
             }
-            return self.doomed.push(wc.qp_number);
+            return self.qps_to_fail.push(wc.qp_number);
         }
         // The proxy polls until a queue is empty, so it knows about one that is not.
         if cq.entries.is_empty() {

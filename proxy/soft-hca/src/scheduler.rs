@@ -12,7 +12,7 @@ use crate::SoftHca;
 use crate::keys::length_of;
 use crate::port::MAX_MESSAGE_BYTES;
 use crate::queues::{Qp, QueuedSend, Wait};
-use crate::rota::Rota;
+use crate::round_robin::RoundRobin;
 
 /// What one guest copies before the next has its turn: a few microseconds.
 const BYTES_PER_TURN: usize = 128 << 10;
@@ -50,7 +50,7 @@ pub struct Work<'a> {
 #[derive(Default)]
 pub struct Scheduler {
     /// For each guest, its QPs that can go on.
-    run_queues: Vec<Rota>,
+    run_queues: Vec<RoundRobin>,
     busy_guests: VecDeque<GuestId>,
     timers: BTreeSet<(Instant, QpId)>,
 }
@@ -196,7 +196,7 @@ impl SoftHca {
             self.fail(responder);
         } else if self.qp(responder).init.transport != QpType::RC {
             let number = self.qp(responder).number;
-            self.completions.doomed.push(number);
+            self.completions.qps_to_fail.push(number);
         }
     }
 
@@ -223,7 +223,7 @@ impl SoftHca {
     pub(crate) fn wake_peer_of(&mut self, responder: QpId) {
         let qp = self.qp(responder);
         let (number, peer_number) = (qp.number, qp.attr.dest_qpn);
-        qp.starves_peer = false;
+        qp.peer_awaits_receive = false;
         if let Some(&peer) = self.qps_by_number.get(&peer_number)
             && self.qp(peer).attr.dest_qpn == number
             && self.qp(peer).head.rnr_naks > 0
@@ -242,7 +242,7 @@ impl SoftHca {
         qp.scheduled = true;
         let (guest, scheduler) = (qp.guest, &mut self.scheduler);
         if scheduler.run_queues.len() <= guest.0 as usize {
-            scheduler.run_queues.resize_with(guest.0 as usize + 1, Rota::default);
+            scheduler.run_queues.resize_with(guest.0 as usize + 1, RoundRobin::default);
         }
         let queue = &mut scheduler.run_queues[guest.0 as usize];
         if queue.is_empty() {

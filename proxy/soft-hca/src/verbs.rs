@@ -150,7 +150,7 @@ impl Device for SoftHca {
             scheduled: false,
             receives: ReceiveQueue::new(pd, init.capacity.max_recv_wr),
             claimed: None,
-            starves_peer: false,
+            peer_awaits_receive: false,
             established: false,
         }));
         self.last_qp_number = number;
@@ -174,8 +174,8 @@ impl Device for SoftHca {
         if qp.scheduled {
             self.scheduler.forget(qp.guest, id);
         }
-        if let Some(srq) = qp.init.srq.filter(|_| qp.starves_peer) {
-            live(self.srqs.get_mut(srq.0)).starving.leave(id);
+        if let Some(srq) = qp.init.srq.filter(|_| qp.peer_awaits_receive) {
+            live(self.srqs.get_mut(srq.0)).awaiting_receives.leave(id);
         }
         Ok(())
     }
@@ -212,7 +212,7 @@ impl Device for SoftHca {
             receives,
             max_sge,
             limit: 0,
-            starving: Default::default(),
+            awaiting_receives: Default::default(),
         })))
     }
 
@@ -257,7 +257,7 @@ impl Device for SoftHca {
         qp.receives.push(wr_id, sges)?;
         if qp.attr.state == QpState::ERROR {
             self.fail(id);
-        } else if qp.starves_peer {
+        } else if qp.peer_awaits_receive {
             self.wake_peer_of(id);
         }
         Ok(())
@@ -271,7 +271,7 @@ impl Device for SoftHca {
     ) -> std::result::Result<(), Errno> {
         let srq = live(self.srqs.get_mut(srq.0));
         srq.receives.push(id, sges)?;
-        if let Some(responder) = srq.starving.take_next() {
+        if let Some(responder) = srq.awaiting_receives.take_next() {
             self.wake_peer_of(responder);
         }
         Ok(())
@@ -297,7 +297,7 @@ impl Device for SoftHca {
         if !self.scheduler.is_idle() {
             progress.busy |= self.run_queued();
         }
-        while let Some(number) = self.completions.doomed.pop() {
+        while let Some(number) = self.completions.qps_to_fail.pop() {
             if let Some(&id) = self.qps_by_number.get(&number)
                 && !matches!(self.qp(id).attr.state, QpState::RESET | QpState::ERROR)
             {

@@ -6,12 +6,12 @@ use std::ops::Bound::{Excluded, Unbounded};
 use univerbs_device::QpId;
 
 #[derive(Default)]
-pub struct Rota {
+pub struct RoundRobin {
     waiting: BTreeSet<QpId>,
     last_served: Option<QpId>,
 }
 
-impl Rota {
+impl RoundRobin {
     pub fn is_empty(&self) -> bool {
         self.waiting.is_empty()
     }
@@ -41,10 +41,10 @@ mod tests {
 
     #[test]
     fn one_that_joins_again_waits_for_the_others() {
-        let mut rota = Rota::default();
-        [5, 1, 3, 9].into_iter().for_each(|id| rota.join(QpId(id)));
-        rota.leave(QpId(3));
-        let turns = [(); 6].map(|()| rota.take_next().inspect(|&id| rota.join(id)).unwrap().0);
+        let mut queue = RoundRobin::default();
+        [5, 1, 3, 9].into_iter().for_each(|id| queue.join(QpId(id)));
+        queue.leave(QpId(3));
+        let turns = [(); 6].map(|()| queue.take_next().inspect(|&id| queue.join(id)).unwrap().0);
         assert_eq!(turns, [1, 5, 9, 1, 5, 9]);
     }
 }
