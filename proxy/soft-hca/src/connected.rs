@@ -71,7 +71,7 @@ impl SoftHca {
     #[inline(always)]
     pub(crate) fn find_qp(&mut self, id: QpId, number: u32) -> Option<QpId> {
         let hint = self.qp(id).peer_hint;
-        if self.qps.get(hint.0).is_some_and(|qp| qp.number == number) {
+        if self.qps.get(hint.index()).is_some_and(|qp| qp.number == number) {
             return Some(hint);
         }
         self.qp(id).peer_hint = *self.qps_by_number.get(&number)?;
@@ -83,7 +83,7 @@ impl SoftHca {
     fn find_responder(&mut self, id: QpId) -> Option<Ends> {
         let number = self.qp(id).attr.dest_qpn;
         let responder = self.find_qp(id, number)?;
-        let (qp, peer) = (self.qps.get(id.0)?, self.qps.get(responder.0)?);
+        let (qp, peer) = (self.qps.get(id.index())?, self.qps.get(responder.index())?);
         let connected = peer.is_receiving()
             && peer.attr.dest_qpn == qp.number
             && peer.peer_guest == Some(qp.guest)
@@ -144,7 +144,7 @@ impl SoftHca {
     #[inline(always)]
     fn check_allowed(&self, ends: Ends, access: Access) -> Result<(), Fault> {
         let allowed =
-            self.qps.get(ends.responder.0).is_some_and(|qp| qp.attr.access.contains(access));
+            self.qps.get(ends.responder.index()).is_some_and(|qp| qp.attr.access.contains(access));
         if allowed { Ok(()) } else { Err(Fault::InvalidRequest) }
     }
 
@@ -163,7 +163,7 @@ impl SoftHca {
         if to.is_none() && work.length > 0 {
             return Err(Fault::Access);
         }
-        let responder = self.qps.get_mut(ends.responder.0).ok_or(Fault::Unanswered)?;
+        let responder = self.qps.get_mut(ends.responder.index()).ok_or(Fault::Unanswered)?;
         let last = work.chunk.end == work.length;
         let mut receive = None;
         if last && work.request.opcode == Opcode::WRITE_WITH_IMMEDIATE {
@@ -226,7 +226,7 @@ impl SoftHca {
             Some(swap) => word.compare_exchange(operand, swap, SeqCst, SeqCst),
             None => Ok(word.fetch_add(operand, SeqCst)),
         };
-        self.touched_guests.extend(self.qps.get(ends.responder.0).map(|qp| qp.guest));
+        self.touched_guests.extend(self.qps.get(ends.responder.index()).map(|qp| qp.guest));
         let mut to = Spans::new();
         self.keys.local(ends.local_pd, sges, &mut to).ok_or(LOCAL_PROTECTION)?;
         copy(&[Source::of(&old.to_ne_bytes())], &to, 0..8, 0);
@@ -237,7 +237,7 @@ impl SoftHca {
     fn send(&mut self, id: QpId, ends: Ends, work: &Work<'_>) -> Result<(), Fault> {
         let (mut from, mut to) = (Spans::new(), Spans::new());
         self.keys.gather(ends.local_pd, work.data, &mut from).ok_or(LOCAL_PROTECTION)?;
-        let responder = self.qps.get_mut(ends.responder.0).ok_or(Fault::Unanswered)?;
+        let responder = self.qps.get_mut(ends.responder.index()).ok_or(Fault::Unanswered)?;
         let receive = responder
             .take_receive(&mut self.srqs, &mut self.completions.events)
             .ok_or(Fault::NoReceive)?;
@@ -314,7 +314,7 @@ impl SoftHca {
     #[cold]
     fn handle_fault(&mut self, id: QpId, responder: QpId, fault: Fault) -> Attempt {
         let reliable = self.qp(id).init.transport == QpType::RC;
-        let qp = self.qps.get_mut(responder.0).expect("the QP exists");
+        let qp = self.qps.get_mut(responder.index()).expect("the QP exists");
         let status = match fault {
             Fault::Local(status) => return Attempt::Finished(status),
             Fault::Receive(own, remote) => {
@@ -327,7 +327,7 @@ impl SoftHca {
             Fault::Unanswered => return Attempt::Unanswered,
             Fault::NoReceive => {
                 if !std::mem::replace(&mut qp.peer_awaits_receive, true)
-                    && let Some(srq) = qp.init.srq.and_then(|srq| self.srqs.get_mut(srq.0))
+                    && let Some(srq) = qp.init.srq.and_then(|srq| self.srqs.get_mut(srq.index()))
                 {
                     srq.awaiting_receives.join(responder);
                 }

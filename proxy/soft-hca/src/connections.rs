@@ -55,7 +55,7 @@ impl SoftHca {
 
 impl ConnectionManager for SoftHca {
     fn create_id(&mut self, context: ContextId, space: PortSpace, cookie: Cookie) -> Result<CmId> {
-        let guest = *self.contexts.get(context.0).expect("the context exists");
+        let guest = *self.contexts.get(context.index()).expect("the context exists");
         let id = Id::new(CmIdState::new(context, space, Some(cookie)), guest);
         Ok(CmId(self.connections.ids.insert(id)))
     }

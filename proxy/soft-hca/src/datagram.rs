@@ -37,11 +37,11 @@ impl SoftHca {
         work: &Work<'_>,
         budget: &mut usize,
     ) -> Attempt {
-        let qp = self.qps.get(id.0).expect("the QP exists");
+        let qp = self.qps.get(id.index()).expect("the QP exists");
         let Target::Datagram { ah, qpn, qkey } = work.request.target else {
             return Attempt::Finished(WcStatus::LOCAL_QP_OPERATION_ERROR);
         };
-        let Some(&(_, address)) = self.ahs.get(ah.0).filter(|(pd, _)| *pd == qp.pd) else {
+        let Some(&(_, address)) = self.ahs.get(ah.index()).filter(|(pd, _)| *pd == qp.pd) else {
             return Attempt::Finished(WcStatus::LOCAL_QP_OPERATION_ERROR);
         };
         if work.length > port::MTU.bytes() as usize {
@@ -83,7 +83,7 @@ impl SoftHca {
     #[inline(always)]
     fn deliver(&mut self, datagram: &Datagram<'_>, id: QpId) {
         let Datagram { work, address, .. } = datagram;
-        let Some(qp) = self.qps.get_mut(id.0) else { return };
+        let Some(qp) = self.qps.get_mut(id.index()) else { return };
         let listens = qp.init.transport == QpType::UD && qp.is_receiving();
         if !listens || qp.attr.qkey != datagram.qkey || qp.attr.pkey_index != datagram.pkey_index {
             return;

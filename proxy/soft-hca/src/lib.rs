@@ -22,7 +22,8 @@ mod verbs;
 
 use std::collections::HashMap;
 
-use univerbs_device::{AddressAttr, ContextId, Gid, GuestId, PdId, QpId, Slab};
+use slab::Slab;
+use univerbs_device::{AddressAttr, ContextId, Gid, GuestId, PdId, QpId};
 
 use crate::connections::Connections;
 use crate::keys::Keys;

@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use slab::Slab;
 use smallvec::SmallVec;
 use univerbs_device::{
     ContextId, Cookie, CqId, Data, Errno, Event, EventKind, GuestId, PdId, QpAttr, QpId, QpInit,
-    QpState, SendFlags, SendRequest, Sge, Slab, Subject, WcOpcode, WcStatus, WorkCompletion,
+    QpState, SendFlags, SendRequest, Sge, Subject, WcOpcode, WcStatus, WorkCompletion,
 };
 
 use crate::round_robin::RoundRobin;
@@ -137,7 +138,7 @@ impl Qp {
             return self.claimed.take();
         }
         let Some(srq) = self.init.srq else { return self.receives.posted.pop_front() };
-        let srq = srqs.get_mut(srq.0)?;
+        let srq = srqs.get_mut(srq.index())?;
         let receive = srq.receives.posted.pop_front()?;
         if srq.receives.posted.len() < srq.limit as usize {
             srq.limit = 0;
@@ -184,7 +185,7 @@ pub struct Completions {
 impl Completions {
     #[inline(always)]
     pub fn push(&mut self, cq: CqId, wc: WorkCompletion) {
-        let Some(cq) = self.cqs.get_mut(cq.0) else { return };
+        let Some(cq) = self.cqs.get_mut(cq.index()) else { return };
         if cq.overrun || cq.entries.len() >= cq.depth as usize {
             if !std::mem::replace(&mut cq.overrun, true) {
                 self.ready.push(cq.cookie);

@@ -66,7 +66,7 @@ impl Scheduler {
     }
 
     pub fn forget(&mut self, guest: GuestId, id: QpId) {
-        let queue = &mut self.run_queues[guest.0 as usize];
+        let queue = &mut self.run_queues[guest.index()];
         queue.leave(id);
         if queue.is_empty() {
             self.busy_guests.retain(|&other| other != guest);
@@ -86,7 +86,7 @@ impl SoftHca {
     /// The proxy names only live objects.
     #[inline(always)]
     pub(crate) fn qp(&mut self, id: QpId) -> &mut Qp {
-        self.qps.get_mut(id.0).expect("the QP exists")
+        self.qps.get_mut(id.index()).expect("the QP exists")
     }
 
     #[inline(always)]
@@ -180,7 +180,7 @@ impl SoftHca {
     pub(crate) fn fail(&mut self, id: QpId) {
         let before = std::mem::replace(&mut self.qp(id).attr.state, QpState::ERROR);
         self.flush_sends(id);
-        let qp = self.qps.get_mut(id.0).expect("the QP exists");
+        let qp = self.qps.get_mut(id.index()).expect("the QP exists");
         while let Some(receive) = qp.claimed.take().or_else(|| qp.receives.posted.pop_front()) {
             self.completions.push(qp.init.recv_cq, qp.received(receive.id, WcStatus::FLUSHED));
         }
@@ -241,10 +241,10 @@ impl SoftHca {
         }
         qp.scheduled = true;
         let (guest, scheduler) = (qp.guest, &mut self.scheduler);
-        if scheduler.run_queues.len() <= guest.0 as usize {
-            scheduler.run_queues.resize_with(guest.0 as usize + 1, RoundRobin::default);
+        if scheduler.run_queues.len() <= guest.index() {
+            scheduler.run_queues.resize_with(guest.index() + 1, RoundRobin::default);
         }
-        let queue = &mut scheduler.run_queues[guest.0 as usize];
+        let queue = &mut scheduler.run_queues[guest.index()];
         if queue.is_empty() {
             scheduler.busy_guests.push_back(guest);
         }
@@ -264,7 +264,7 @@ impl SoftHca {
         let turns = self.scheduler.busy_guests.len();
         for _ in 0..turns {
             let Some(guest) = self.scheduler.busy_guests.pop_front() else { break };
-            let queue = &mut self.scheduler.run_queues[guest.0 as usize];
+            let queue = &mut self.scheduler.run_queues[guest.index()];
             let Some(id) = queue.take_next() else { continue };
             if !queue.is_empty() {
                 self.scheduler.busy_guests.push_back(guest);

@@ -150,7 +150,7 @@ impl SoftHca {
         qp.receives.posted.clear();
         // A shared queue outlives the QP, and so gets its receive back.
         if let (Some(receive), Some(srq)) = (qp.claimed.take(), qp.init.srq)
-            && let Some(srq) = self.srqs.get_mut(srq.0)
+            && let Some(srq) = self.srqs.get_mut(srq.index())
         {
             srq.receives.posted.push_front(receive);
         }

@@ -41,22 +41,22 @@ impl Device for SoftHca {
     }
 
     fn open(&mut self, guest: GuestId) -> Result<ContextId> {
-        Ok(ContextId(self.contexts.insert(guest)))
+        Ok(ContextId(self.contexts.insert(guest) as u32))
     }
 
     fn close(&mut self, context: ContextId) {
-        self.contexts.remove(context.0);
+        self.contexts.remove(context.index());
         self.completions.events.retain(|event| event.context != context);
     }
 
     fn query_port(&mut self, context: ContextId, _: u8) -> Result<PortAttr> {
-        Ok(port::attr(*live(self.contexts.get(context.0))))
+        Ok(port::attr(*live(self.contexts.get(context.index()))))
     }
 
     fn query_gid(&mut self, context: ContextId, _: u8, index: u32) -> Result<GidEntry> {
         check_range("the GID index", index, 0)?;
         Ok(GidEntry {
-            gid: port::gid(*live(self.contexts.get(context.0))),
+            gid: port::gid(*live(self.contexts.get(context.index()))),
             kind: GidKind::INFINIBAND,
         })
     }
@@ -67,11 +67,11 @@ impl Device for SoftHca {
     }
 
     fn alloc_pd(&mut self, context: ContextId) -> Result<PdId> {
-        Ok(PdId(self.pds.insert(context)))
+        Ok(PdId(self.pds.insert(context) as u32))
     }
 
     fn dealloc_pd(&mut self, pd: PdId) -> Result<()> {
-        self.pds.remove(pd.0);
+        self.pds.remove(pd.index());
         Ok(())
     }
 
@@ -105,11 +105,11 @@ impl Device for SoftHca {
             depth,
             entries: VecDeque::new(),
             overrun: false,
-        })))
+        }) as u32))
     }
 
     fn resize_cq(&mut self, cq: CqId, depth: u32) -> Result<()> {
-        let cq = live(self.completions.cqs.get_mut(cq.0));
+        let cq = live(self.completions.cqs.get_mut(cq.index()));
         if cq.entries.len() > depth as usize {
             return Err(Error::invalid(format!(
                 "the queue holds {} completions, more than {depth}",
@@ -122,7 +122,7 @@ impl Device for SoftHca {
     }
 
     fn destroy_cq(&mut self, cq: CqId) -> Result<()> {
-        self.completions.cqs.remove(cq.0);
+        self.completions.cqs.remove(cq.index());
         Ok(())
     }
 
@@ -135,10 +135,10 @@ impl Device for SoftHca {
             (self.last_qp_number.max(QP_NUMBERS.start - 1) + 1..QP_NUMBERS.end).chain(QP_NUMBERS);
         let number =
             live(candidates.into_iter().find(|number| !self.qps_by_number.contains_key(number)));
-        let context = *live(self.pds.get(pd.0));
+        let context = *live(self.pds.get(pd.index()));
         let id = QpId(self.qps.insert(Qp {
             number,
-            guest: *live(self.contexts.get(context.0)),
+            guest: *live(self.contexts.get(context.index())),
             context,
             pd,
             init: *init,
@@ -152,7 +152,7 @@ impl Device for SoftHca {
             claimed: None,
             peer_awaits_receive: false,
             established: false,
-        }));
+        }) as u32);
         self.last_qp_number = number;
         self.qps_by_number.insert(number, id);
         Ok((id, number))
@@ -169,13 +169,13 @@ impl Device for SoftHca {
 
     fn destroy_qp(&mut self, id: QpId) -> Result<()> {
         self.reset(id);
-        let qp = live(self.qps.remove(id.0));
+        let qp = self.qps.remove(id.index());
         self.qps_by_number.remove(&qp.number);
         if qp.scheduled {
             self.scheduler.forget(qp.guest, id);
         }
         if let Some(srq) = qp.init.srq.filter(|_| qp.peer_awaits_receive) {
-            live(self.srqs.get_mut(srq.0)).awaiting_receives.leave(id);
+            live(self.srqs.get_mut(srq.index())).awaiting_receives.leave(id);
         }
         Ok(())
     }
@@ -205,7 +205,7 @@ impl Device for SoftHca {
     }
 
     fn create_srq(&mut self, pd: PdId, max_wr: u32, max_sge: u32, cookie: Cookie) -> Result<SrqId> {
-        let (context, receives) = (*live(self.pds.get(pd.0)), ReceiveQueue::new(pd, max_wr));
+        let (context, receives) = (*live(self.pds.get(pd.index())), ReceiveQueue::new(pd, max_wr));
         Ok(SrqId(self.srqs.insert(Srq {
             context,
             cookie,
@@ -213,30 +213,30 @@ impl Device for SoftHca {
             max_sge,
             limit: 0,
             awaiting_receives: Default::default(),
-        })))
+        }) as u32))
     }
 
     fn set_srq_limit(&mut self, srq: SrqId, limit: u32) -> Result<()> {
-        let srq = live(self.srqs.get_mut(srq.0));
+        let srq = live(self.srqs.get_mut(srq.index()));
         check_range("the limit", limit, srq.receives.depth).map(|()| srq.limit = limit)
     }
 
     fn query_srq(&mut self, srq: SrqId) -> Result<SrqAttr> {
-        let srq = live(self.srqs.get(srq.0));
+        let srq = live(self.srqs.get(srq.index()));
         Ok(SrqAttr { max_wr: srq.receives.depth, max_sge: srq.max_sge, limit: srq.limit })
     }
 
     fn destroy_srq(&mut self, srq: SrqId) -> Result<()> {
-        self.srqs.remove(srq.0);
+        self.srqs.remove(srq.index());
         Ok(())
     }
 
     fn create_ah(&mut self, pd: PdId, address: &AddressAttr) -> Result<AhId> {
-        port::check_address(address).map(|()| AhId(self.ahs.insert((pd, *address))))
+        port::check_address(address).map(|()| AhId(self.ahs.insert((pd, *address)) as u32))
     }
 
     fn destroy_ah(&mut self, ah: AhId) -> Result<()> {
-        self.ahs.remove(ah.0);
+        self.ahs.remove(ah.index());
         Ok(())
     }
 
@@ -269,7 +269,7 @@ impl Device for SoftHca {
         id: u64,
         sges: &[Sge],
     ) -> std::result::Result<(), Errno> {
-        let srq = live(self.srqs.get_mut(srq.0));
+        let srq = live(self.srqs.get_mut(srq.index()));
         srq.receives.push(id, sges)?;
         if let Some(responder) = srq.awaiting_receives.take_next() {
             self.wake_peer_of(responder);
@@ -282,7 +282,7 @@ impl Device for SoftHca {
         cq: CqId,
         into: &mut [WorkCompletion],
     ) -> std::result::Result<usize, Overrun> {
-        let cq = live(self.completions.cqs.get_mut(cq.0));
+        let cq = live(self.completions.cqs.get_mut(cq.index()));
         if cq.overrun {
             return Err(Overrun);
         }
