@@ -26,7 +26,7 @@ pub use connections::*;
 pub use kernel_verbs_abi::verbs::*;
 pub use request::{Bind, Data, PostRefusal, SendList, SendRequest, Target};
 
-pub use crate::mapping::Mapping;
+pub use crate::mapping::{Mapping, copy_racing};
 pub use crate::slab::Slab;
 
 macro_rules! ids {

@@ -125,8 +125,8 @@ impl Mapping {
     #[must_use]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Option<()> {
         let source = self.locate(offset, bytes.len())?;
-        // SAFETY: the range is mapped, no slice can overlap it, and any bytes are valid `u8`s.
-        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), bytes.as_mut_ptr(), bytes.len()) };
+        // SAFETY: `locate` found the range inside the mapping, and `bytes` is as long and writable.
+        unsafe { copy_racing(source.as_ptr(), bytes.as_mut_ptr(), bytes.len()) };
         Some(())
     }
 
@@ -134,8 +134,32 @@ impl Mapping {
     #[must_use]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Option<()> {
         let target = self.locate(offset, bytes.len())?;
-        // SAFETY: the range is mapped and writable, and no slice can overlap it.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target.as_ptr(), bytes.len()) };
+        // SAFETY: `locate` found the range inside the mapping, which is writable.
+        unsafe { copy_racing(bytes.as_ptr(), target.as_ptr(), bytes.len()) };
         Some(())
+    }
+}
+
+/// Copies bytes that another process may change meanwhile. The two ranges may overlap.
+///
+/// With `ptr::copy` such a race is undefined behaviour, since the compiler may assume that the bytes
+/// hold still. Rust has no atomic `memmove` yet. So this calls the C library's from assembly, where
+/// the compiler assumes nothing, and the effect is that of relaxed atomic bytes in some order.
+///
+/// # Safety
+/// `length` bytes are readable at `from` and writable at `to`.
+#[inline(always)]
+pub unsafe fn copy_racing(from: *const u8, to: *mut u8, length: usize) {
+    // SAFETY: the caller vouches for both ranges, which are all that `memmove` touches. The block
+    // follows the C calling convention, and without `nostack` the stack is aligned for a call.
+    unsafe {
+        std::arch::asm!(
+            "call {memmove}",
+            memmove = in(reg) libc::memmove as *const (),
+            in("rdi") to,
+            in("rsi") from,
+            in("rdx") length,
+            clobber_abi("C"),
+        );
     }
 }

@@ -3,9 +3,10 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use univerbs_device::Mapping;
+use univerbs_device::{Mapping, copy_racing};
 
 use crate::port::MAX_SGE;
 
@@ -106,17 +107,34 @@ fn copy_lists(from: &[Source<'_>], to: &[Sink<'_>], range: Range<usize>, shift: 
     }
 }
 
+/// Copies so that a guest which sees the last byte finds all the others.
+///
 /// # Safety
 /// `length` is not zero, and that many bytes are readable at `from` and writable at `to`.
 #[inline(always)]
 unsafe fn copy_piece(from: *const u8, to: *mut u8, length: usize) {
-    let last = length - 1;
-    // SAFETY: the caller's promise. The two may overlap, and a guest may change either meanwhile,
-    // which can garble only its own message.
+    macro_rules! copy_one {
+        ($atomic:ty) => {{
+            let value = <$atomic>::from_ptr(from.cast_mut().cast()).load(Relaxed);
+            <$atomic>::from_ptr(to.cast()).store(value, Release);
+        }};
+    }
+    // SAFETY: the caller vouches for both ranges, each atomic is aligned, and the source is only
+    // loaded. A guest that changes either range meanwhile can garble only its own message.
     unsafe {
-        let last_byte = from.add(last).read_volatile();
-        // `memmove` writes in any order, and a guest that watches the last byte must find the rest.
-        std::ptr::copy(from, to, last);
-        AtomicU8::from_ptr(to.add(last)).store(last_byte, Ordering::Release);
+        // One store where that will do: a guest that spins on the line takes it back between two.
+        match (length, (from.addr() | to.addr()) & (length - 1)) {
+            (1, _) => copy_one!(AtomicU8),
+            (2, 0) => copy_one!(AtomicU16),
+            (4, 0) => copy_one!(AtomicU32),
+            (8, 0) => copy_one!(AtomicU64),
+            _ => {
+                let last = length - 1;
+                // Read first, in case the ranges overlap.
+                let byte = AtomicU8::from_ptr(from.add(last).cast_mut()).load(Relaxed);
+                copy_racing(from, to, last);
+                AtomicU8::from_ptr(to.add(last)).store(byte, Release);
+            }
+        }
     }
 }
