@@ -69,9 +69,7 @@ impl SoftHca {
         } else if *budget == 0 {
             return Attempt::Unfinished(0);
         } else if address.is_global != 0 {
-            for member in
-                self.groups.get(&(address.dgid, address.dlid)).cloned().unwrap_or_default()
-            {
+            for member in self.groups.members((address.dgid, address.dlid)) {
                 *budget = budget.saturating_sub(work.length + REQUEST_COST);
                 self.deliver(&datagram, member);
             }

@@ -12,6 +12,7 @@ mod connected;
 mod connections;
 mod copy;
 mod datagram;
+mod groups;
 mod keys;
 mod port;
 mod queues;
@@ -23,9 +24,10 @@ mod verbs;
 use std::collections::HashMap;
 
 use slab::Slab;
-use univerbs_device::{AddressAttr, ContextId, Gid, GuestId, PdId, QpId};
+use univerbs_device::{AddressAttr, ContextId, GuestId, PdId, QpId};
 
 use crate::connections::Connections;
+use crate::groups::Groups;
 use crate::keys::Keys;
 use crate::queues::{Completions, Qp, Srq};
 use crate::scheduler::Scheduler;
@@ -47,6 +49,6 @@ pub struct SoftHca {
     connections: Connections,
     qps_by_number: HashMap<u32, QpId>,
     last_qp_number: u32,
-    groups: HashMap<(Gid, u16), Vec<QpId>>,
+    groups: Groups,
     touched_guests: Vec<GuestId>,
 }

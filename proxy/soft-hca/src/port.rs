@@ -9,8 +9,12 @@ pub const MAX_MESSAGE_BYTES: u64 = 1 << 31;
 pub const MAX_SGE: usize = 32;
 pub const MAX_OBJECTS: u32 = 1 << 20;
 pub const MAX_RD_ATOMIC: u8 = 128;
+/// Of one guest. Groups cost only memory, so no guest's take anything from another.
 pub const MAX_GROUPS: usize = 8192;
+/// A message to a group is delivered in one go, so its size bounds how long others wait.
 pub const MAX_GROUP_MEMBERS: usize = 256;
+/// What a guest can still add to a group that others have filled.
+pub const MEMBERS_OF_EACH_GUEST: usize = 4;
 pub const MTU: Mtu = Mtu::B4096;
 /// The default partition, and one more.
 pub const PKEYS: [u16; 2] = [0xffff, 0x8001];

@@ -6,7 +6,7 @@ use std::time::Duration;
 use univerbs_device::*;
 
 use crate::SoftHca;
-use crate::port::{self, MAX_GROUP_MEMBERS, MAX_GROUPS, PKEYS, check_range};
+use crate::port::{self, PKEYS, check_range};
 use crate::queues::{Cq, Qp, ReceiveQueue, Srq};
 
 /// 0 and 1 are the management QPs.
@@ -181,26 +181,13 @@ impl Device for SoftHca {
     }
 
     fn attach_multicast(&mut self, qp: QpId, gid: Gid, lid: u16) -> Result<()> {
-        if !(port::FIRST_MULTICAST_LID..u16::MAX).contains(&lid) {
-            return Err(Error::invalid(format!(
-                "{lid:#x} is no multicast LID: those are 0xc000 to 0xfffe"
-            )));
-        }
-        let members = self.groups.get(&(gid, lid)).map_or(0, Vec::len);
-        if members == MAX_GROUP_MEMBERS || members == 0 && self.groups.len() == MAX_GROUPS {
-            let hint = format!("soft0 has at most {MAX_GROUPS} groups of {MAX_GROUP_MEMBERS} QPs");
-            return Err(Error::new(Errno::ENOMEM, hint));
-        }
-        self.groups.entry((gid, lid)).or_default().push(qp);
-        Ok(())
+        let guest = self.qp(qp).guest;
+        self.groups.attach((gid, lid), guest, qp)
     }
 
     fn detach_multicast(&mut self, qp: QpId, gid: Gid, lid: u16) -> Result<()> {
-        let members = live(self.groups.get_mut(&(gid, lid)));
-        members.retain(|&member| member != qp);
-        if members.is_empty() {
-            self.groups.remove(&(gid, lid));
-        }
+        let guest = self.qp(qp).guest;
+        self.groups.detach((gid, lid), guest, qp);
         Ok(())
     }
 
