@@ -155,6 +155,13 @@ impl Mailbox {
         &self.0.line(STATUS_LINE)[4]
     }
 
+    /// For how many ticks of the time stamp counter the host has kept the guest stopped, as after
+    /// Ctrl-Z. It rises only while no processor of the guest runs.
+    #[inline(always)]
+    pub fn stopped_ticks(&self) -> &AtomicU64 {
+        &self.0.line(STATUS_LINE)[5]
+    }
+
     /// Where the proxy announces its sleep.
     #[inline(always)]
     pub fn proxy_sleep(&self) -> &AtomicU64 {
