@@ -1,8 +1,8 @@
 //! Runs the `univerbs` command as a user does, with a time limit.
 //!
 //! The release binary and each image are built when a test first asks for them, so
-//! `cargo test -p harness NAME` needs no preparation. A test that needs rxe has `rxe` in its name
-//! and is marked `#[ignore = "needs rxe"]`; `tests/run rxe NAME` runs it in the lab.
+//! `cargo test -p harness NAME` needs no preparation. A test that is marked
+//! `#[ignore = "needs rxe"]` or `#[ignore = "needs kvm"]` runs in the lab, by `tests/run lab NAME`.
 
 mod process;
 mod products;

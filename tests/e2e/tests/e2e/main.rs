@@ -12,6 +12,7 @@ mod fuzz;
 mod hermit_os;
 mod installation;
 mod ipoib;
+mod kvm;
 mod misbehaviour;
 mod paths;
 mod peers;

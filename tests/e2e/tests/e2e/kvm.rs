@@ -1,0 +1,50 @@
+//! Guests under Linux's KVM, where doorbells and interrupts bypass QEMU (ioeventfd and irqfd) and
+//! the kernel supplies the APIC.
+
+use std::thread;
+
+use harness::*;
+
+use crate::conformance::assert_all_passed;
+use crate::granting;
+
+#[test]
+#[ignore = "needs kvm"]
+fn the_conformance_suite_passes() {
+    assert_all_passed(univerbs!("run @conformance-guest {} --accel kvm", granting("soft0")));
+}
+
+#[test]
+#[ignore = "needs kvm"]
+fn no_wake_up_is_lost_when_both_sides_sleep_at_once() {
+    let finished =
+        univerbs!("run @verbs-probe -d soft0 --accel kvm --spin 0 -- wake-ups 3000").success();
+    let doorbells: u32 = finished.stdout.trim().parse().unwrap();
+    assert!(doorbells > 100, "the proxy hardly slept: {finished}");
+}
+
+#[test]
+#[ignore = "needs kvm"]
+fn hermit_os_runs_threads() {
+    let finished = univerbs!("run {} -d soft0 --accel kvm", hermit_os_image("threads")).success();
+    assert_eq!(finished.stdout, "3 threads drew 300 different tickets on soft0\n");
+}
+
+/// Races between QEMU's start and the guest's show only now and then, and only on busy cores. So
+/// more guests boot at once than the lab has cores. `UNIVERBS_KVM_BOOTS` asks for more boots.
+#[test]
+#[ignore = "needs kvm"]
+fn every_boot_succeeds_under_load() {
+    const AT_ONCE: usize = 4;
+    let boots = std::env::var("UNIVERBS_KVM_BOOTS")
+        .map_or(AT_ONCE, |count| count.parse().expect("UNIVERBS_KVM_BOOTS is a number"));
+    let boot = |number| {
+        let finished = univerbs!("run @hello -d soft0 --accel kvm --spin 0 -- {number}").success();
+        assert_eq!((finished.stdout, &*finished.stderr), (format!("Hello, {number}\n"), ""));
+    };
+    thread::scope(|scope| {
+        for first in 0..AT_ONCE {
+            scope.spawn(move || (first..boots).step_by(AT_ONCE).for_each(boot));
+        }
+    });
+}
