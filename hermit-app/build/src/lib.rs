@@ -3,6 +3,7 @@
 //! ```no_run
 //! hermit_app_build::link_images();
 //! ```
+#![allow(clippy::print_stdout, reason = "build scripts speak to cargo that way")]
 
 use std::path::PathBuf;
 use std::{env, fs};

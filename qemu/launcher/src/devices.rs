@@ -41,11 +41,11 @@ pub fn names() -> Result<Vec<String>> {
 
 fn first_active() -> Option<Box<dyn Device>> {
     let names = univerbs_host_hca::device_names()
-        .inspect_err(|error| eprintln!("warning: using {SOFT}: {error}"))
+        .inspect_err(|error| crate::stderr::report!("warning: using {SOFT}: {error}"))
         .ok()?;
     names.iter().find_map(|name| {
         let mut device = HostHca::open(name)
-            .inspect_err(|error| eprintln!("warning: skipping {name}: {error}"))
+            .inspect_err(|error| crate::stderr::report!("warning: skipping {name}: {error}"))
             .ok()?;
         let active = Description::of(&mut device)
             .ok()?

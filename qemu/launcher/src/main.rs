@@ -15,6 +15,7 @@ mod run;
 mod service;
 mod signals;
 mod sockets;
+mod stderr;
 
 use std::io;
 use std::process::ExitCode;
@@ -93,7 +94,7 @@ fn main() -> ExitCode {
             .downcast_ref::<io::Error>()
             .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
         if !cut_off || error.chain().count() > 1 {
-            eprintln!("error: {error:#}");
+            stderr::report!("error: {error:#}");
         }
         if error.is::<Usage>() || error.is::<perftest_cli::Usage>() { 2 } else { 1 }
     }))

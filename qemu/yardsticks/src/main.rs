@@ -1,5 +1,6 @@
 //! What `qemu/compare` runs. Each round measures a yardstick and the product one after the other,
 //! and ratios are taken within the round. `bare` shares no code with the product.
+#![allow(clippy::print_stdout, clippy::print_stderr, reason = "a tool for developers")]
 
 mod bare;
 mod guests;

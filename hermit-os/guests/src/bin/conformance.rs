@@ -1,5 +1,5 @@
 //! Runs the conformance suite: all of it, or the tests that match the argument.
-
+#![allow(clippy::print_stdout, reason = "this is a guest")]
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};

@@ -1,4 +1,5 @@
 //! The latency benchmarks, for `univerbs lat --image`.
+#![allow(clippy::print_stderr, reason = "this is a guest")]
 
 use std::process::ExitCode;
 

@@ -1,6 +1,7 @@
 //! `std` beside verbs: threads draw tickets from one counter, by RDMA atomics.
 //!
 //! A context stays on its thread, so each opens its own. Channels carry the QP numbers.
+#![allow(clippy::print_stdout, reason = "this is a guest")]
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;

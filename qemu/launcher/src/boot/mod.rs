@@ -43,7 +43,9 @@ pub trait Audience {
     fn stdout(&mut self, guest: usize, bytes: &[u8]) -> Result<()>;
 
     fn stderr(&mut self, _guest: usize, bytes: &[u8]) -> Result<()> {
-        Ok(io::stderr().write_all(bytes)?)
+        // Lost messages are no reason to end the guest, or to hide its status.
+        let _ = io::stderr().write_all(bytes);
+        Ok(())
     }
 
     /// Text from a kernel that has only one stream for it.
