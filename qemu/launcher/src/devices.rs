@@ -9,7 +9,7 @@ use univerbs_device::{Description, Device, Gid, GuestId, PortState};
 use univerbs_host_hca::HostHca;
 use univerbs_soft_hca::{NAME as SOFT, SoftHca};
 
-use crate::refuse;
+use crate::usage::refuse;
 
 #[derive(Args)]
 pub struct Flags {

@@ -14,8 +14,9 @@ use univerbs_proxy::client::Connection;
 use univerbs_proxy::sandbox::{self, Role};
 use univerbs_proxy::{Config, Proxy, Quotas};
 
+use crate::devices;
 use crate::options::Options;
-use crate::{devices, refuse};
+use crate::usage::refuse;
 
 pub struct Host {
     pub description: Description,

@@ -16,24 +16,16 @@ mod service;
 mod signals;
 mod sockets;
 mod stderr;
+mod usage;
 
 use std::io;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use perftest::Kind;
 use perftest_cli::{BANDWIDTH_EXAMPLES, LATENCY_EXAMPLES, hide_for, plot};
 
-/// A mistake on the command line, which gives status 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Usage(pub String);
-
-/// Returns a [`Usage`] error.
-macro_rules! refuse {
-    ($($reason:tt)*) => { return Err($crate::Usage(format!($($reason)*)).into()) };
-}
-pub(crate) use refuse;
+use self::usage::Usage;
 
 /// RDMA verbs for unikernels: boots guests under QEMU and serves their verbs
 #[derive(Parser)]
@@ -86,7 +78,7 @@ fn main() -> ExitCode {
         Command::Proxy(flags) => service::main(&flags).map(|()| 0),
         Command::Resolve(flags) => resolve::main(&flags).map(|()| 0),
         Command::Plot(flags) => plot::main(&flags).map(|()| 0),
-        Command::Manual(flags) => manual::main(&flags).map(|()| 0),
+        Command::Manual(flags) => manual::main(&flags, Cli::command()).map(|()| 0),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
         // A reader such as `head` has seen enough.

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, CommandFactory};
+use clap::{Args, Command};
 use clap_complete::Shell;
 
 #[derive(Args)]
@@ -12,12 +12,12 @@ pub struct Flags {
     directory: PathBuf,
 }
 
-pub fn main(flags: &Flags) -> Result<()> {
+pub fn main(flags: &Flags, command: Command) -> Result<()> {
     let [pages, completions] = ["man1", "completions"].map(|name| flags.directory.join(name));
     [&pages, &completions].into_iter().try_for_each(std::fs::create_dir_all)?;
-    clap_mangen::generate_to(crate::Cli::command(), pages)?;
+    clap_mangen::generate_to(command.clone(), pages)?;
     for shell in [Shell::Bash, Shell::Zsh, Shell::Fish] {
-        clap_complete::generate_to(shell, &mut crate::Cli::command(), "univerbs", &completions)?;
+        clap_complete::generate_to(shell, &mut command.clone(), "univerbs", &completions)?;
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use clap::Args;
 use univerbs_paths::{CacheEntry, load_hosts, load_options, load_paths};
 use univerbs_proxy::client::Attachment;
 
-use crate::Usage;
+use crate::usage::Usage;
 
 #[derive(Args, Clone, Debug)]
 #[command(next_help_heading = "Path cache (empty by default)")]

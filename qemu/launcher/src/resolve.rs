@@ -10,7 +10,7 @@ use univerbs_device::{AddressAttr, rates};
 use univerbs_paths::{PathCache, load_paths_from_lid, parse_lid};
 
 use crate::preload::{Files, bad_file, warn};
-use crate::refuse;
+use crate::usage::refuse;
 
 #[derive(Args)]
 #[command(

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use crate::boot::{self, Audience, Image, Plan};
+use crate::boot::{self, Image, OutputSink, Plan};
 use crate::grants::{Address, parse_address};
 use crate::host::Host;
 use crate::options::Options;
@@ -41,7 +41,7 @@ pub struct Flags {
 
 struct Terminal;
 
-impl Audience for Terminal {
+impl OutputSink for Terminal {
     fn stdout(&mut self, _guest: usize, bytes: &[u8]) -> Result<()> {
         let mut out = io::stdout().lock();
         Ok(out.write_all(bytes).and_then(|()| out.flush())?)

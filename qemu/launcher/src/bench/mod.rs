@@ -10,10 +10,10 @@ use clap::{Args, ValueEnum};
 use perftest::{Kind, Role, Settings};
 use perftest_cli::{GuestInfo, Report, Target};
 
-use crate::boot::{self, Audience, Image};
+use crate::boot::{self, Image, OutputSink};
 use crate::host::{self, Host};
 use crate::options::Options;
-use crate::refuse;
+use crate::usage::refuse;
 
 /// The image, its stack and its page tables.
 const BEFORE_THE_HEAP: u64 = 8 << 20;
@@ -82,7 +82,7 @@ struct Output<'a, 'b> {
     reporter: usize,
 }
 
-impl Audience for Output<'_, '_> {
+impl OutputSink for Output<'_, '_> {
     fn stdout(&mut self, guest: usize, bytes: &[u8]) -> Result<()> {
         if guest == self.reporter { self.report.read_records(bytes) } else { Ok(()) }
     }

@@ -10,7 +10,8 @@ use univerbs_proxy::Grant;
 
 use crate::boot::Plan;
 use crate::grants::Address;
-use crate::{refuse, sockets};
+use crate::sockets;
+use crate::usage::refuse;
 
 pub fn plan(ends: &[Settings], flags: &Flags, device: &str) -> Result<Vec<Plan>> {
     let port = ends[0].server_port;

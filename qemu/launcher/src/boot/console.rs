@@ -7,11 +7,11 @@ use std::os::unix::net::UnixStream;
 use anyhow::Result;
 use hermit_app_abi::ConsoleSlot;
 
-use super::Audience;
-use super::farewell::Farewell;
+use super::exit_trailer::ExitTrailer;
+use super::output::OutputSink;
 use super::ram::Ram;
 
-/// How a guest stands.
+/// What the console tells about its guest.
 pub enum State {
     Running,
     Exited(u8),
@@ -21,13 +21,14 @@ pub enum State {
 
 pub struct Console {
     guest: usize,
-    /// The debug port. hermit-app announces its slots there; Hermit OS writes raw output.
+    /// QEMU's debug port. hermit-app puts its output in slots of its RAM, and writes their numbers
+    /// here. Hermit OS writes a benchmark's records here.
     port: UnixStream,
-    /// The text of Hermit OS.
-    serial: Option<(UnixStream, Farewell)>,
+    /// The serial port, on which Hermit OS prints.
+    serial: Option<(UnixStream, ExitTrailer)>,
 }
 
-/// What has come, or nothing at the end.
+/// Reads without waiting. Returns `None` once the other end is closed.
 fn read<'a>(mut socket: &UnixStream, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
     match socket.read(buffer) {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => Some(&[]),
@@ -39,7 +40,7 @@ fn read<'a>(mut socket: &UnixStream, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
 impl Console {
     pub fn new(guest: usize, port: UnixStream, serial: Option<UnixStream>) -> io::Result<Self> {
         serial.iter().chain([&port]).try_for_each(|socket| socket.set_nonblocking(true))?;
-        Ok(Self { guest, port, serial: serial.map(|socket| (socket, Farewell::default())) })
+        Ok(Self { guest, port, serial: serial.map(|socket| (socket, ExitTrailer::default())) })
     }
 
     pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -47,33 +48,32 @@ impl Console {
     }
 
     /// Passes on what the guest has written.
-    pub fn relay(&mut self, ram: &Ram, audience: &mut dyn Audience) -> Result<State> {
+    pub fn relay(&mut self, ram: &Ram, output: &mut dyn OutputSink) -> Result<State> {
         let (guest, mut buffer) = (self.guest, [0; 4096]);
         let from_port = read(&self.port, &mut buffer);
-        let Some((serial, farewell)) = &mut self.serial else {
-            return from_port
-                .map_or(Ok(State::Gone), |slots| self.relay_slots(slots, ram, audience));
+        let Some((serial, trailer)) = &mut self.serial else {
+            return from_port.map_or(Ok(State::Gone), |slots| self.relay_slots(slots, ram, output));
         };
-        audience.stdout(guest, from_port.unwrap_or_default())?;
+        output.stdout(guest, from_port.unwrap_or_default())?;
         let port_has_ended = from_port.is_none();
         let from_serial = read(serial, &mut buffer);
-        audience.text(guest, &farewell.sift(from_serial.unwrap_or_default()))?;
+        output.text(guest, &trailer.filter(from_serial.unwrap_or_default()))?;
         if !port_has_ended || from_serial.is_some() {
             return Ok(State::Running);
         }
-        match farewell.status() {
+        match trailer.status() {
             Some(status) => Ok(State::Exited(status)),
-            None => audience.text(guest, &farewell.withheld).map(|()| State::Gone),
+            None => output.text(guest, &trailer.held_back).map(|()| State::Gone),
         }
     }
 
-    fn relay_slots(&self, numbers: &[u8], ram: &Ram, audience: &mut dyn Audience) -> Result<State> {
+    fn relay_slots(&self, numbers: &[u8], ram: &Ram, output: &mut dyn OutputSink) -> Result<State> {
         for &number in numbers {
             let slot = ram.take_slot(number)?;
             let bytes = &slot.bytes[..usize::from(slot.length).min(ConsoleSlot::CAPACITY)];
             match slot.kind {
-                ConsoleSlot::STDOUT => audience.stdout(self.guest, bytes)?,
-                ConsoleSlot::STDERR => audience.stderr(self.guest, bytes)?,
+                ConsoleSlot::STDOUT => output.stdout(self.guest, bytes)?,
+                ConsoleSlot::STDERR => output.stderr(self.guest, bytes)?,
                 ConsoleSlot::EXIT => return Ok(State::Exited(slot.bytes[0])),
                 _ => {}
             }

@@ -7,20 +7,32 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::net::{RecvFlags, recv};
-use univerbs_proxy::DataPath;
 use univerbs_proxy::client::{Attachment, Connection, GuestSpec};
+use univerbs_proxy::{DataPath, Grant};
 
 use super::child::Child;
 use super::console::{Console, State};
-use super::image::Kernel;
+use super::image::{Image, Kernel};
+use super::memfd;
+use super::output::OutputSink;
 use super::qemu::{self, Accelerator, Connections, Vm};
 use super::ram::{DeviceFds, Ram};
-use super::{Audience, Image, Plan, memfd};
 use crate::options::{self, Options};
-use crate::refuse;
+use crate::usage::refuse;
 
-/// How long a guest may go on without its device.
-const AFTER_THE_DEVICE: Duration = Duration::from_secs(3);
+/// How long a guest has to end by itself once its device is lost.
+const LOST_DEVICE_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// One guest that is to be booted.
+pub struct Plan {
+    /// What the proxy's log and status call it.
+    pub name: String,
+    pub arguments: Vec<String>,
+    /// The sockets that it may use.
+    pub streams: Vec<OwnedFd>,
+    /// The addresses that its connection manager may use.
+    pub grants: Vec<Grant>,
+}
 
 /// A guest that the proxy knows, and that has not started.
 pub struct Attached {
@@ -29,7 +41,7 @@ pub struct Attached {
     arguments: Vec<String>,
 }
 
-/// The process goes first when it is dropped, so that it never sees its device vanish.
+/// A guest that has started. `child` is the first field, and so is killed before the device goes.
 pub struct Guest {
     child: Child,
     console: Console,
@@ -112,7 +124,7 @@ impl Attached {
 }
 
 impl Guest {
-    /// What [`attend`](Self::attend) waits for.
+    /// The descriptors that become readable when [`poll`](Self::poll) has work to do.
     pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let (monitor, proxy) =
             (self.qemu.as_ref().map(|qemu| qemu.monitor.as_fd()), self.attachment.socket());
@@ -123,9 +135,10 @@ impl Guest {
         self.attachment.request_stop();
     }
 
-    /// Passes on what has happened, and returns the guest's status once it has ended.
-    pub fn attend(&mut self, audience: &mut dyn Audience) -> Result<Option<u8>> {
-        match self.console.relay(&self.ram, audience)? {
+    /// Passes on the guest's output, checks on QEMU and the proxy, and returns the guest's exit
+    /// status once it has ended. It does not wait.
+    pub fn poll(&mut self, output: &mut dyn OutputSink) -> Result<Option<u8>> {
+        match self.console.relay(&self.ram, output)? {
             State::Running => {}
             State::Exited(status) => return Ok(Some(status)),
             State::Gone => return Err(self.explain_crash()),
@@ -134,7 +147,7 @@ impl Guest {
             qemu.monitor.check()?;
         }
         match self.lost_since {
-            Some(since) if since.elapsed() > AFTER_THE_DEVICE => {
+            Some(since) if since.elapsed() > LOST_DEVICE_TIMEOUT => {
                 bail!("the device is lost, and the guest did not end by itself")
             }
             None if recv(self.attachment.socket(), &mut [0], RecvFlags::DONTWAIT)

@@ -14,7 +14,7 @@ use hermit_app_abi::{IMAGE, LARGE_PAGE_BYTES, LOW_RAM_BYTES, Layout, NOTE_NAME, 
 use rustix::fs::OFlags;
 
 use super::memfd;
-use crate::Usage;
+use crate::usage::Usage;
 
 const EMBEDDED: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 

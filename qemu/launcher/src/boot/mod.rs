@@ -2,27 +2,29 @@
 
 mod child;
 mod console;
-mod farewell;
+mod exit_trailer;
 mod guest;
 mod image;
 mod memfd;
+mod output;
 pub mod qemu;
 mod ram;
 
-use std::io::{self, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use univerbs_proxy::Grant;
 
+pub use self::guest::Plan;
 use self::guest::{Attached, Guest};
 pub use self::image::Image;
+pub use self::output::OutputSink;
 use self::qemu::Accelerator;
 use crate::host::Host;
 use crate::options::{Accel, GuestKind, Options};
-use crate::{refuse, signals};
+use crate::signals;
+use crate::usage::refuse;
 
 /// The status after Ctrl-C, as a shell would report it.
 pub const INTERRUPTED: u8 = 130;
@@ -30,34 +32,7 @@ pub const INTERRUPTED: u8 = 130;
 const GRACE: Duration = Duration::from_secs(5);
 const TICK: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
-/// One guest that is to be booted.
-pub struct Plan {
-    pub name: String,
-    pub arguments: Vec<String>,
-    pub streams: Vec<OwnedFd>,
-    pub grants: Vec<Grant>,
-}
-
-/// Takes the guests' output.
-pub trait Audience {
-    fn stdout(&mut self, guest: usize, bytes: &[u8]) -> Result<()>;
-
-    fn stderr(&mut self, _guest: usize, bytes: &[u8]) -> Result<()> {
-        // Lost messages are no reason to end the guest, or to hide its status.
-        let _ = io::stderr().write_all(bytes);
-        Ok(())
-    }
-
-    /// Text from a kernel that has only one stream for it.
-    fn text(&mut self, guest: usize, bytes: &[u8]) -> Result<()> {
-        self.stdout(guest, bytes)
-    }
-
-    /// A second has passed in silence.
-    fn tick(&mut self) {}
-}
-
-/// Nothing for a process guest.
+/// The accelerator that the options choose. A process guest has none.
 pub fn accelerator(options: &Options) -> Result<Option<Accelerator>> {
     match options.guest {
         GuestKind::Qemu => Accelerator::choose(options.accel).map(Some),
@@ -72,7 +47,7 @@ pub fn run(
     host: Host,
     image: &Image,
     plans: Vec<Plan>,
-    audience: &mut dyn Audience,
+    output: &mut dyn OutputSink,
 ) -> Result<u8> {
     let (accelerator, sources) = (accelerator(options)?, options.preload.sources()?);
     let (connections, _proxy) = host.start(plans.len())?;
@@ -90,15 +65,15 @@ pub fn run(
         let mut sources: Vec<_> =
             sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         if rustix::io::retry_on_intr(|| poll(&mut sources, Some(&TICK)))? == 0 {
-            audience.tick();
+            output.tick();
         }
         if !interrupted && sources.last().is_some_and(|signal| !signal.revents().is_empty()) {
             interrupted = true;
             guests.iter().for_each(Guest::request_stop);
         }
         for index in (0..guests.len()).rev() {
-            if let Some(ended_with) = guests[index].attend(audience)? {
-                // Its peer sees the connection close.
+            if let Some(ended_with) = guests[index].poll(output)? {
+                // Dropping it closes its streams, so that its peer does not wait in vain.
                 guests.remove(index);
                 status = if status == 0 { ended_with } else { status };
             }

@@ -17,7 +17,7 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::image::Image;
 use super::memfd;
-use crate::Usage;
+use crate::usage::Usage;
 
 /// The descriptors of the hypercall device, which the proxy makes for each guest.
 #[derive(Clone, Copy)]
@@ -51,7 +51,7 @@ impl Ram {
         Ok(Self { file: create().context("cannot create the guest's RAM")?, bytes })
     }
 
-    /// Where the guest finds the file.
+    /// Where the file lies in guest-physical memory: one part below the PCI hole, the rest above.
     pub fn segments(&self) -> Vec<Segment> {
         let parts = [0..self.bytes.min(LOW_RAM_BYTES), LOW_RAM_BYTES..self.bytes];
         let segment = |part: Range<u64>| Segment {

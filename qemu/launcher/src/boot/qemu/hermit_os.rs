@@ -5,12 +5,13 @@ use std::process::Command;
 use anyhow::Result;
 use hermit_app_abi::LOW_RAM_BYTES;
 
-use crate::boot::{Image, memfd};
-use crate::refuse;
+use crate::boot::image::Image;
+use crate::boot::memfd;
+use crate::usage::refuse;
 
 /// The kernel needs FSGSBASE.
 pub const CPU: &str = "qemu64,+fsgsbase,+rdtscp";
-/// The firmware's room for it.
+/// The firmware keeps one page for the kernel's command line.
 const MAX_COMMAND_LINE_BYTES: usize = 4000;
 
 /// Adds the machine's options, and returns the loader, which QEMU is to boot.

@@ -1,40 +1,40 @@
 //! Hermit OS ends its output with a count of interrupts and a line that gives the exit status.
-//! This keeps those lines from the program's own text.
+//! This module separates that trailer from what the program has printed.
 
 const STATISTICS: &[u8] = b"Number of interrupts\n";
 const STATUS: &str = "exit status ";
 /// An unfinished line is passed on once it is this long.
-const MOST_WITHHELD: usize = 4096;
+const MAX_HELD_BACK: usize = 4096;
 
 #[derive(Default)]
-pub struct Farewell {
-    /// An unfinished line, or what would be the farewell if nothing else followed.
-    pub withheld: Vec<u8>,
+pub struct ExitTrailer {
+    /// An unfinished line, or what would be the trailer if nothing else followed.
+    pub held_back: Vec<u8>,
 }
 
-impl Farewell {
+impl ExitTrailer {
     /// Takes more output, and gives what has turned out to be the program's.
-    pub fn sift(&mut self, output: &[u8]) -> Vec<u8> {
-        self.withheld.extend(output);
-        let text = &self.withheld;
+    pub fn filter(&mut self, output: &[u8]) -> Vec<u8> {
+        self.held_back.extend(output);
+        let text = &self.held_back;
         let after_last_line = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
         let is_kernels =
             |line: &[u8]| line.starts_with(b"[") || line.starts_with(STATUS.as_bytes());
-        let starts_farewell = |start: &usize| {
+        let starts_trailer = |start: &usize| {
             let rest = &text[*start..after_last_line];
             let counts = rest.strip_prefix(STATISTICS);
             counts
                 .is_some_and(|counts| counts.split_inclusive(|&byte| byte == b'\n').all(is_kernels))
                 || status_in(rest).is_some()
         };
-        let start = (0..after_last_line).find(starts_farewell).unwrap_or(after_last_line);
-        let end = if text.len() - start > MOST_WITHHELD { text.len() } else { start };
-        self.withheld.drain(..end).collect()
+        let start = (0..after_last_line).find(starts_trailer).unwrap_or(after_last_line);
+        let end = if text.len() - start > MAX_HELD_BACK { text.len() } else { start };
+        self.held_back.drain(..end).collect()
     }
 
     /// The exit status, if the output has ended with one.
     pub fn status(&self) -> Option<u8> {
-        status_in(self.withheld.split_inclusive(|&byte| byte == b'\n').next_back()?)
+        status_in(self.held_back.split_inclusive(|&byte| byte == b'\n').next_back()?)
     }
 }
 
@@ -48,14 +48,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_the_last_words_are_the_kernels_however_they_arrive() {
+    fn only_the_trailer_is_removed_however_the_output_is_split() {
         let own = "exit status 9\nNumber of interrupts\nare none of this program's business";
         let all = format!("{own}Number of interrupts\n[0][FPU]: 1\nexit status 3\n");
         for size in 1..=all.len() {
-            let mut farewell = Farewell::default();
+            let mut trailer = ExitTrailer::default();
             let passed: Vec<_> =
-                all.as_bytes().chunks(size).flat_map(|piece| farewell.sift(piece)).collect();
-            assert_eq!((&*passed, farewell.status()), (own.as_bytes(), Some(3)), "{size}");
+                all.as_bytes().chunks(size).flat_map(|piece| trailer.filter(piece)).collect();
+            assert_eq!((&*passed, trailer.status()), (own.as_bytes(), Some(3)), "{size}");
         }
     }
 }
