@@ -1,24 +1,24 @@
 //! Starting QEMU.
 
+mod accelerator;
 mod hermit_os;
 mod ivshmem;
 mod monitor;
 
-use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use hermit_app_abi::CONSOLE_PORT;
 
+pub use self::accelerator::{Accelerator, check_kvm, cpu_can_virtualise};
 pub use self::monitor::Monitor;
 use crate::boot::child::Child;
 use crate::boot::image::{Image, Kernel};
 use crate::boot::memfd;
 use crate::boot::ram::{DeviceFds, Ram};
-use crate::options::Accel;
 
 pub const PROGRAM: &str = "qemu-system-x86_64";
 pub const HOW_TO_INSTALL: &str = "install QEMU (on Debian: apt install qemu-system-x86)";
@@ -28,43 +28,6 @@ const MACHINE: &str = "microvm,pcie=on,pic=off,pit=off,rtc=off,isa-serial=off,io
                        x-option-roms=off";
 const TCG: &str = "tcg,thread=multi,tb-size=32";
 const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Accelerator {
-    Kvm,
-    Tcg,
-}
-
-impl Accelerator {
-    pub fn choose(wanted: Accel) -> Result<Self> {
-        match wanted {
-            Accel::Tcg => Ok(Self::Tcg),
-            Accel::Auto => Ok(check_kvm().map_or(Self::Tcg, |()| Self::Kvm)),
-            Accel::Kvm => match open_kvm() {
-                Ok(()) => Ok(Self::Kvm),
-                Err(error) => {
-                    bail!("--accel kvm: {error:#}; use --accel tcg, or see `univerbs doctor`")
-                }
-            },
-        }
-    }
-}
-
-fn open_kvm() -> Result<()> {
-    File::options().read(true).write(true).open("/dev/kvm").context("cannot open /dev/kvm")?;
-    Ok(())
-}
-
-/// Some clouds offer a software KVM that opens, and then stops at the first SSE instruction.
-pub fn cpu_can_virtualise() -> bool {
-    let cpus = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    cpus.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
-}
-
-pub fn check_kvm() -> Result<()> {
-    open_kvm()?;
-    if cpu_can_virtualise() { Ok(()) } else { bail!("the CPU has neither vmx nor svm") }
-}
 
 /// A running QEMU's sockets, apart from the console.
 pub struct Connections {
