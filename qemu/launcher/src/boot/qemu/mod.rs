@@ -26,6 +26,8 @@ pub const HOW_TO_INSTALL: &str = "install QEMU (on Debian: apt install qemu-syst
 /// The smallest machine that has PCI Express.
 const MACHINE: &str = "microvm,pcie=on,pic=off,pit=off,rtc=off,isa-serial=off,ioapic2=off,\
                        x-option-roms=off";
+/// The order of the messages in `ivshmem` counts on irqfd, which needs the kernel's APIC.
+const KVM: &str = "kvm,kernel-irqchip=on";
 const TCG: &str = "tcg,thread=multi,tb-size=32";
 const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
@@ -53,11 +55,12 @@ pub fn spawn(vm: Vm<'_>) -> Result<(Child, Connections)> {
     let Vm { accelerator, image, arguments, ram, device, port, serial } = vm;
     let (monitor, qemu_monitor) = UnixStream::pair()?;
     let (ivshmem, qemu_ivshmem) = UnixStream::pair()?;
-    ivshmem::offer(&ivshmem, device).context("cannot pass the hypercall device to QEMU")?;
+    ivshmem::offer(&ivshmem, device, accelerator)
+        .context("cannot pass the hypercall device to QEMU")?;
     let monitor = Monitor::new(monitor)?;
 
     let (accel, cpu) = match (accelerator, image.kernel) {
-        (Accelerator::Kvm, _) => ("kvm", "host"),
+        (Accelerator::Kvm, _) => (KVM, "host"),
         (Accelerator::Tcg, Kernel::HermitApp) => (TCG, "qemu64"),
         (Accelerator::Tcg, Kernel::HermitOs) => (TCG, hermit_os::CPU),
     };
