@@ -1,12 +1,11 @@
 //! `univerbs doctor`.
 
 use std::io::{self, Write};
-use std::process::Command;
 
 use anyhow::Result;
 use univerbs_device::{Description, PortState};
 
-use crate::boot::qemu::{self, HOW_TO_INSTALL, PROGRAM};
+use crate::boot::qemu;
 use crate::devices;
 
 /// Two ends of the largest benchmark, and as much again for their queues.
@@ -45,24 +44,9 @@ pub fn main() -> Result<u8> {
 }
 
 fn check_qemu() -> Finding {
-    let ask = |arguments: &[&str]| {
-        Command::new(PROGRAM)
-            .args(arguments)
-            .output()
-            .map(|output| String::from_utf8_lossy(&output.stdout).into_owned())
-    };
-    match (ask(&["--version"]), ask(&["-device", "help"]), ask(&["-machine", "help"])) {
-        (Ok(version), Ok(devices), Ok(machines)) => {
-            let version = version.lines().next().unwrap_or_default().into();
-            if devices.contains("ivshmem-doorbell") && machines.contains("microvm") {
-                Fine(version)
-            } else {
-                Fault(format!("{version} lacks ivshmem-doorbell or microvm"), HOW_TO_INSTALL.into())
-            }
-        }
-        (Err(error), ..) | (_, Err(error), _) | (.., Err(error)) => {
-            Fault(format!("cannot run {PROGRAM}: {error}"), HOW_TO_INSTALL.into())
-        }
+    match qemu::check_installation() {
+        Ok(version) => Fine(version),
+        Err(cause) => Fault(format!("{cause:#}"), qemu::HOW_TO_INSTALL.into()),
     }
 }
 

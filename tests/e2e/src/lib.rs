@@ -58,3 +58,8 @@ pub fn has_tcp_listener(port: u16) -> bool {
         .lines()
         .any(|socket| socket.contains(&format!(":{port:04X} ")) && socket.contains(" 0A "))
 }
+
+/// A value for `PATH` that has `directory` first.
+pub fn path_with(directory: &std::path::Path) -> String {
+    format!("{}:{}", directory.display(), std::env::var("PATH").expect("PATH is set"))
+}

@@ -15,7 +15,7 @@ use super::console::{Console, State};
 use super::image::{Image, Kernel};
 use super::memfd;
 use super::output::OutputSink;
-use super::qemu::{self, Accelerator, Connections, Vm};
+use super::qemu::{self, Accelerator, Qemu, Vm};
 use super::ram::{DeviceFds, Ram};
 use crate::options::{self, Options};
 use crate::usage::refuse;
@@ -45,7 +45,7 @@ pub struct Attached {
 pub struct Guest {
     child: Child,
     console: Console,
-    qemu: Option<Connections>,
+    qemu: Option<Qemu>,
     ram: Ram,
     attachment: Attachment,
     lost_since: Option<Instant>,
@@ -126,9 +126,8 @@ impl Attached {
 impl Guest {
     /// The descriptors that become readable when [`poll`](Self::poll) has work to do.
     pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let (monitor, proxy) =
-            (self.qemu.as_ref().map(|qemu| qemu.monitor.as_fd()), self.attachment.socket());
-        self.console.sources().chain(monitor).chain(self.lost_since.is_none().then_some(proxy))
+        let proxy = self.lost_since.is_none().then(|| self.attachment.socket());
+        self.console.sources().chain(self.qemu.iter().flat_map(Qemu::sources)).chain(proxy)
     }
 
     pub fn request_stop(&self) {
@@ -144,7 +143,7 @@ impl Guest {
             State::Gone => return Err(self.explain_crash()),
         }
         if let Some(qemu) = &mut self.qemu {
-            qemu.monitor.check()?;
+            qemu.poll()?;
         }
         match self.lost_since {
             Some(since) if since.elapsed() > LOST_DEVICE_TIMEOUT => {
@@ -168,16 +167,9 @@ impl Guest {
         {
             std::thread::sleep(Duration::from_millis(1));
         }
-        match (self.child.end(), &self.qemu) {
+        match (self.child.end(), &mut self.qemu) {
             (Err(error), _) => error.into(),
-            (Ok(status), Some(_)) if status.success() => {
-                anyhow::anyhow!(
-                    "the VM crashed or was shut down before the guest had finished: a triple fault resets it"
-                )
-            }
-            (Ok(status), Some(_)) => {
-                anyhow::anyhow!("QEMU ended before the guest had finished ({status})")
-            }
+            (Ok(status), Some(qemu)) => qemu.explain_exit(status),
             (Ok(status), None) => {
                 anyhow::anyhow!("the guest process ended before it had finished ({status})")
             }

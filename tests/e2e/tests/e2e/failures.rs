@@ -1,19 +1,8 @@
 //! What goes wrong around a run: each gives its cause and status 1 or 2.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 
 use harness::*;
-
-#[test]
-fn no_qemu() {
-    run(command("lat write -d soft0").env("PATH", "/nonexistent"))
-        .fails(1, "apt install qemu-system-x86");
-    let doctor = run(command("doctor").env("PATH", "/nonexistent")).fails(1, "");
-    assert!(
-        doctor.stdout.contains("FAULT    QEMU") && doctor.stdout.contains("remedy: install QEMU")
-    );
-}
 
 #[test]
 fn an_unknown_device() {
@@ -37,33 +26,6 @@ fn too_little_guest_memory() {
     univerbs!("bw write -d soft0 -s 2M -q 64 --memory 64M").fails(2, "too little guest memory");
     univerbs!("run @verbs-probe -d soft0 --memory 32M -- register 67108864")
         .fails(1, "raise --memory");
-}
-
-#[test]
-fn a_vm_that_crashes() {
-    univerbs!("run @runtime-probe -- triple-fault").fails(1, "the VM crashed");
-}
-
-/// A KVM that cannot run the guest leaves the VM paused, as `-S` does.
-#[test]
-fn a_vm_that_stops() {
-    let (directory, path) = (tempfile::tempdir().unwrap(), std::env::var("PATH").unwrap());
-    let [source, wrapper] =
-        ["source", "qemu-system-x86_64"].map(|name| directory.path().join(name));
-    fs::write(&source, "#!/bin/sh\nPATH=${PATH#*:} exec qemu-system-x86_64 -S \"$@\"\n").unwrap();
-    fs::set_permissions(&source, fs::Permissions::from_mode(0o755)).unwrap();
-    // A file that this process has written could not be executed while another test is forking.
-    run(std::process::Command::new("cp").args([&source, &wrapper])).success();
-    run(command("run @hello").env("PATH", format!("{}:{path}", directory.path().display())))
-        .fails(1, "the VM stopped");
-}
-
-#[test]
-fn kvm_runs_the_guest_or_says_why_not() {
-    let finished = univerbs!("run @hello --accel kvm");
-    if finished.stdout != "Hello, unikernel\n" {
-        finished.fails(1, "--accel tcg");
-    }
 }
 
 #[test]

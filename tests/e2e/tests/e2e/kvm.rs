@@ -1,6 +1,7 @@
 //! Guests under Linux's KVM, where doorbells and interrupts bypass QEMU (ioeventfd and irqfd) and
 //! the kernel supplies the APIC.
 
+use std::process::Command;
 use std::thread;
 
 use harness::*;
@@ -47,4 +48,27 @@ fn every_boot_succeeds_under_load() {
             scope.spawn(move || (first..boots).step_by(AT_ONCE).for_each(boot));
         }
     });
+}
+
+/// Runs `univerbs LINE` in a mount namespace of its own, in which `replacement` covers `file`.
+fn with_file_covered(file: &str, replacement: &str, line: &str) -> Finished {
+    let mut shell = Command::new("unshare");
+    shell.args(["--mount", "sh", "-ec", r#"mount --bind "$1" "$2"; shift 2; exec "$@""#, "sh"]);
+    run(shell.args([replacement, file]).arg(binary()).args(command(line).get_args()))
+}
+
+#[test]
+#[ignore = "needs kvm"]
+fn kvm_is_the_default_unless_the_processor_cannot_virtualise() {
+    assert!(univerbs!("doctor").stdout.contains("ok       accelerator: KVM"));
+    let doctor = with_file_covered("/proc/cpuinfo", "/dev/null", "doctor");
+    assert!(doctor.stdout.contains("under TCG, since the CPU has neither vmx nor svm"), "{doctor}");
+    let result = with_file_covered("/proc/cpuinfo", "/dev/null", "lat write -d soft0 -n 5 --json");
+    assert_eq!(result.success().json()["accel"], "tcg");
+}
+
+#[test]
+#[ignore = "needs kvm"]
+fn a_kvm_that_opens_and_does_not_work_is_named() {
+    with_file_covered("/dev/kvm", "/dev/null", "run @hello -d soft0").fails(1, "use --accel tcg");
 }

@@ -17,6 +17,7 @@ mod misbehaviour;
 mod paths;
 mod peers;
 mod plot;
+mod qemu;
 mod refusals;
 mod runtime;
 mod service;

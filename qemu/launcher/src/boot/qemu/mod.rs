@@ -1,27 +1,29 @@
-//! Starting QEMU.
+//! Starting QEMU, and finding out why it has ended.
 
 mod accelerator;
 mod hermit_os;
+mod installation;
 mod ivshmem;
+mod messages;
 mod monitor;
 
-use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, anyhow};
 use hermit_app_abi::CONSOLE_PORT;
+use signal_hook::low_level::signal_name;
 
 pub use self::accelerator::{Accelerator, check_kvm, cpu_can_virtualise};
-pub use self::monitor::Monitor;
+pub use self::installation::{HOW_TO_INSTALL, check_installation};
+use self::messages::Messages;
+use self::monitor::Monitor;
 use crate::boot::child::Child;
 use crate::boot::image::{Image, Kernel};
 use crate::boot::memfd;
 use crate::boot::ram::{DeviceFds, Ram};
-
-pub const PROGRAM: &str = "qemu-system-x86_64";
-pub const HOW_TO_INSTALL: &str = "install QEMU (on Debian: apt install qemu-system-x86)";
 
 /// The smallest machine that has PCI Express.
 const MACHINE: &str = "microvm,pcie=on,pic=off,pit=off,rtc=off,isa-serial=off,ioapic2=off,\
@@ -31,11 +33,58 @@ const KVM: &str = "kvm,kernel-irqchip=on";
 const TCG: &str = "tcg,thread=multi,tb-size=32";
 const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
-/// A running QEMU's sockets, apart from the console.
-pub struct Connections {
-    pub monitor: Monitor,
-    /// QEMU takes the end of this socket for the end of the device.
+/// The launcher's connections to a running QEMU, apart from the guest's console.
+pub struct Qemu {
+    program: PathBuf,
+    accelerator: Accelerator,
+    monitor: Monitor,
+    messages: Messages,
+    /// It stays open, because QEMU takes the end of this socket for the end of the device.
     _ivshmem: UnixStream,
+}
+
+impl Qemu {
+    /// The descriptors that become readable when [`poll`](Self::poll) has work to do.
+    pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.messages.source().into_iter().chain([self.monitor.as_fd()])
+    }
+
+    /// Passes on QEMU's messages, and fails if the VM has stopped.
+    pub fn poll(&mut self) -> Result<()> {
+        let state = self.monitor.check();
+        self.messages.relay();
+        state
+    }
+
+    /// Says why QEMU has ended with `status` while the guest was still running.
+    pub fn explain_exit(&mut self, status: ExitStatus) -> anyhow::Error {
+        self.messages.relay();
+        if let Some(signal) = self.messages.fatal_signal() {
+            let name = signal_name(signal).unwrap_or("a signal");
+            return anyhow!("QEMU was ended by {name} before the guest had finished");
+        }
+        if status.success() {
+            return anyhow!(
+                "the VM crashed or was shut down before the guest had finished: a triple fault resets it"
+            );
+        }
+        let failure = format!("QEMU ended before the guest had finished ({status})");
+        let Some(reason) = self.messages.last_line() else { return anyhow!(failure) };
+        match installation::check_features(&self.program) {
+            Err(error) => unusable(error),
+            Ok(())
+                if self.accelerator == Accelerator::Kvm
+                    && reason.to_lowercase().contains("kvm") =>
+            {
+                anyhow!("{failure}: {reason}; if KVM does not work here, use --accel tcg")
+            }
+            Ok(()) => anyhow!("{failure}: {reason}"),
+        }
+    }
+}
+
+fn unusable(cause: anyhow::Error) -> anyhow::Error {
+    anyhow!("{cause:#}: {HOW_TO_INSTALL}, or use --guest process")
 }
 
 /// What a virtual machine is made of.
@@ -51,21 +100,23 @@ pub struct Vm<'a> {
     pub serial: Option<UnixStream>,
 }
 
-pub fn spawn(vm: Vm<'_>) -> Result<(Child, Connections)> {
+pub fn spawn(vm: Vm<'_>) -> Result<(Child, Qemu)> {
     let Vm { accelerator, image, arguments, ram, device, port, serial } = vm;
+    let program = installation::find().map_err(unusable)?;
+    let (messages, qemu_messages) = UnixStream::pair()?;
     let (monitor, qemu_monitor) = UnixStream::pair()?;
     let (ivshmem, qemu_ivshmem) = UnixStream::pair()?;
     ivshmem::offer(&ivshmem, device, accelerator)
         .context("cannot pass the hypercall device to QEMU")?;
-    let monitor = Monitor::new(monitor)?;
+    let (monitor, messages) = (Monitor::new(monitor)?, Messages::new(messages)?);
 
     let (accel, cpu) = match (accelerator, image.kernel) {
         (Accelerator::Kvm, _) => (KVM, "host"),
         (Accelerator::Tcg, Kernel::HermitApp) => (TCG, "qemu64"),
         (Accelerator::Tcg, Kernel::HermitOs) => (TCG, hermit_os::CPU),
     };
-    let mut command = Command::new(PROGRAM);
-    command.stdin(Stdio::null()).stdout(io::stderr());
+    let mut command = Command::new(&program);
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(OwnedFd::from(qemu_messages));
     command.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"]);
     command.args(["-sandbox", SANDBOX]);
     // With room for only one CPU, TCG drops fences and makes locked instructions non-atomic,
@@ -98,11 +149,7 @@ pub fn spawn(vm: Vm<'_>) -> Result<(Child, Connections)> {
     command.args(["-device", &format!("isa-debugcon,chardev=console,iobase={CONSOLE_PORT:#x}")]);
     command.args(["-device", "ivshmem-doorbell,chardev=proxy,vectors=1"]);
 
-    let child = Child::spawn(command, &inherited).map_err(|error| match error.kind() {
-        io::ErrorKind::NotFound => {
-            anyhow!("{PROGRAM} is not on PATH: {HOW_TO_INSTALL}, or use --guest process")
-        }
-        _ => anyhow!("cannot start {PROGRAM}: {error}"),
-    })?;
-    Ok((child, Connections { monitor, _ivshmem: ivshmem }))
+    let child = Child::spawn(command, &inherited)
+        .with_context(|| format!("cannot start {}", program.display()))?;
+    Ok((child, Qemu { program, accelerator, monitor, messages, _ivshmem: ivshmem }))
 }

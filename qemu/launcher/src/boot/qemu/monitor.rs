@@ -58,3 +58,18 @@ impl AsFd for Monitor {
         self.socket.get_ref().as_fd()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_vm_that_kvm_cannot_run_is_noticed() {
+        let (ours, mut qemu) = UnixStream::pair().unwrap();
+        let mut monitor = Monitor::new(ours).unwrap();
+        qemu.write_all(b"{\"return\": {\"status\": \"running\"}}\r\n{\"return\": ").unwrap();
+        monitor.check().unwrap();
+        qemu.write_all(b"{\"status\": \"internal-error\"}}\r\n").unwrap();
+        assert!(monitor.check().unwrap_err().to_string().contains("use --accel tcg"));
+    }
+}
