@@ -26,19 +26,19 @@
 
 extern crate alloc;
 
-mod boot_info;
 mod builtins;
 mod console;
+mod exit;
 mod heap;
-mod lifecycle;
+mod layout;
 mod machine;
 pub mod memory;
 mod process;
 mod qemu;
 
-pub use boot_info::args;
 pub use console::{Console, stderr, stdout};
-pub use lifecycle::{Termination, exit, panic};
+pub use exit::{Termination, exit, panic};
+pub use layout::args;
 
 /// Names the function that the image runs. It takes no arguments and returns a [`Termination`].
 #[macro_export]

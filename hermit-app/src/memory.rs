@@ -11,8 +11,8 @@ use core::ops::Range;
 use hermit_app_abi::{IMAGE, Layout};
 use spin::Mutex;
 
-use crate::boot_info::boot_info;
 pub use crate::heap::allocations;
+use crate::layout::boot_info;
 use crate::machine::machine;
 
 /// The virtual address of the RAM file's first byte.

@@ -13,8 +13,8 @@ use hermit_app_abi::{BOOT_INFO, BootInfo};
 use kernel_verbs::MAILBOX_BYTES;
 
 use self::linux::{STDERR, STDIN, STDOUT, syscall};
-use crate::boot_info::boot_info;
-use crate::lifecycle;
+use crate::exit;
+use crate::layout::boot_info;
 use crate::machine::Machine;
 use crate::memory::{self, PAGE_BYTES, RAM_BASE};
 
@@ -39,9 +39,7 @@ unsafe extern "C" fn start() -> ! {
     signals::init();
     let stack_top = memory::ram(memory::layout().page_tables);
     // SAFETY: RAM is mapped, this part of it is set aside for the stack, and `run` never returns.
-    unsafe {
-        asm!("mov rsp, {}", "call {}", in(reg) stack_top, sym lifecycle::run, options(noreturn))
-    }
+    unsafe { asm!("mov rsp, {}", "call {}", in(reg) stack_top, sym exit::run, options(noreturn)) }
 }
 
 fn map_ram() -> Result<(), &'static str> {

@@ -1,7 +1,7 @@
 //! Reports CPU faults, which reach a process as signals.
 
 use super::linux::{SIGACTION, SIGALTSTACK, syscall};
-use crate::lifecycle;
+use crate::exit;
 
 const SIGILL: usize = 4;
 const SIGTRAP: usize = 5;
@@ -54,5 +54,5 @@ extern "C" fn report(signal: i32, info: &SignalInfo, context: &Context) -> ! {
         _ if info.code == SI_KERNEL => ("general protection fault", None),
         _ => ("page fault", Some(info.address)),
     };
-    lifecycle::fault(name, context.instruction, address)
+    exit::fault(name, context.instruction, address)
 }

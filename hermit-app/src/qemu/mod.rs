@@ -2,8 +2,8 @@
 #![allow(unsafe_code)]
 
 mod apic;
-mod faults;
-mod ivshmem;
+mod device;
+mod exceptions;
 mod paging;
 
 use core::ptr::NonNull;
@@ -12,7 +12,7 @@ use core::time::Duration;
 use hermit_app_abi::{CONSOLE_PORT, LARGE_PAGE_BYTES};
 use x86_64::instructions::port::Port;
 
-use crate::lifecycle;
+use crate::exit;
 use crate::machine::Machine;
 use crate::memory::RAM_BASE;
 
@@ -29,10 +29,10 @@ core::arch::global_asm!(
 unsafe extern "C" fn start() -> ! {
     // SAFETY: this is the only call of each, and each has what it needs from those before it.
     unsafe {
-        faults::init();
+        exceptions::init();
         paging::init();
         apic::init();
-        lifecycle::run()
+        exit::run()
     }
 }
 
@@ -40,11 +40,11 @@ pub(crate) struct Qemu;
 
 impl Machine for Qemu {
     fn open_device(&self) -> NonNull<u8> {
-        ivshmem::open()
+        device::open()
     }
 
     fn ring_doorbell(&self) {
-        ivshmem::ring_doorbell();
+        device::ring_doorbell();
     }
 
     fn sleep(&self, timeout: Duration) {

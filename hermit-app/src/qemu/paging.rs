@@ -12,7 +12,7 @@ use x86_64::structures::paging::{
 };
 use x86_64::{PhysAddr, VirtAddr};
 
-use crate::boot_info::boot_info;
+use crate::layout::boot_info;
 use crate::memory::{self, PAGE_BYTES, RAM_BASE};
 
 const DATA: Flags = Flags::WRITABLE.union(Flags::NO_EXECUTE);

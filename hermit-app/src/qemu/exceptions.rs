@@ -13,7 +13,7 @@ use x86_64::structures::idt::{Entry, ExceptionVector};
 use x86_64::structures::tss::TaskStateSegment;
 
 use super::apic;
-use crate::lifecycle;
+use crate::exit;
 
 const EXCEPTIONS: usize = 32;
 const STUB_BYTES: usize = 8;
@@ -94,7 +94,7 @@ extern "C" fn report(vector: u8, first: u64, second: u64) -> ! {
         Ok(ExceptionVector::Division) => ("division error", None),
         Ok(ExceptionVector::InvalidOpcode) => ("invalid instruction", None),
         Ok(ExceptionVector::GeneralProtection) => ("general protection fault", None),
-        _ => lifecycle::fault(format_args!("exception {vector}"), instruction, None),
+        _ => exit::fault(format_args!("exception {vector}"), instruction, None),
     };
-    lifecycle::fault(name, instruction, address)
+    exit::fault(name, instruction, address)
 }
