@@ -17,7 +17,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The owner of the ELF note that marks an image. The note's type is [`VERSION`].
 pub const NOTE_NAME: &str = "hermit-app";
-/// Changes whenever anything in this crate does.
+/// Changes when an older image could no longer boot. Additions leave it alone.
 pub const VERSION: u32 = 1;
 
 /// Offset of the [`BootInfo`].
@@ -35,6 +35,8 @@ pub const MAX_ARGUMENT_BYTES: u64 = IMAGE - ARGUMENTS;
 pub const LARGE_PAGE_BYTES: u64 = 2 << 20;
 /// The most RAM whose page tables fit their part of the [`Layout`].
 pub const MAX_RAM_BYTES: u64 = 256 << 30;
+/// The most processors of a guest.
+pub const MAX_CPUS: u8 = 64;
 /// RAM up to this offset starts at physical address 0. The PCI hole follows it.
 pub const LOW_RAM_BYTES: u64 = 3 << 30;
 /// The physical address of the rest of RAM.
@@ -86,6 +88,8 @@ pub struct BootInfo {
     pub doorbell_fd: i32,
     /// A process guest's descriptor of the eventfd that the proxy writes.
     pub interrupt_fd: i32,
+    /// The number of processors. Their APIC identifiers count from 0.
+    pub cpus: u64,
 }
 
 impl BootInfo {

@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Args, value_parser};
+use hermit_app_abi::MAX_CPUS;
 
 use crate::boot::{self, Image, OutputSink, Plan};
 use crate::grants::{Address, parse_address};
@@ -20,6 +21,11 @@ pub struct Flags {
     /// What the guest's `args()` gives
     #[arg(last = true)]
     arguments: Vec<String>,
+
+    /// The guest's processors, up to 64
+    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(value_parser = value_parser!(u8).range(1..=i64::from(MAX_CPUS)))]
+    cpus: u8,
 
     /// Grant the guest a listening TCP socket. These are its first streams, from 0
     #[arg(long, value_name = "ADDRESS:PORT")]
@@ -59,6 +65,7 @@ pub fn main(flags: Flags) -> Result<u8> {
     let plan = Plan {
         name,
         arguments: flags.arguments,
+        cpus: flags.cpus,
         streams: streams.collect::<Result<_>>()?,
         grants: grants.collect::<Result<_>>()?,
     };

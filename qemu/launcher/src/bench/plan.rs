@@ -30,6 +30,7 @@ pub fn plan(ends: &[Settings], flags: &Flags, device: &str) -> Result<Vec<Plan>>
         Plan {
             name: format!("{} {} ({})", settings.kind, settings.verb, settings.role),
             arguments: vec![settings.encode()],
+            cpus: 1,
             streams: sockets.next().into_iter().collect(),
             grants: directions.iter().filter_map(grant).collect(),
         }

@@ -28,6 +28,7 @@ pub struct Plan {
     /// What the proxy's log and status call it.
     pub name: String,
     pub arguments: Vec<String>,
+    pub cpus: u8,
     /// The sockets that it may use.
     pub streams: Vec<OwnedFd>,
     /// The addresses that its connection manager may use.
@@ -39,6 +40,7 @@ pub struct Attached {
     pub attachment: Attachment,
     ram: Ram,
     arguments: Vec<String>,
+    cpus: u8,
 }
 
 /// A guest that has started. `child` is the first field, and so is killed before the device goes.
@@ -72,7 +74,7 @@ impl Attached {
             grants: plan.grants,
         };
         let attachment = connection.attach(spec).context("cannot attach the guest to the proxy")?;
-        Ok(Self { attachment, ram, arguments: plan.arguments })
+        Ok(Self { attachment, ram, arguments: plan.arguments, cpus: plan.cpus })
     }
 
     pub fn boot(
@@ -81,7 +83,7 @@ impl Attached {
         accelerator: Option<Accelerator>,
         image: &Image,
     ) -> Result<Guest> {
-        let Self { attachment, ram, arguments } = self;
+        let Self { attachment, ram, arguments, cpus } = self;
         let device = DeviceFds {
             mailbox: attachment.mailbox.as_fd(),
             doorbell: attachment.doorbell.as_fd(),
@@ -89,7 +91,7 @@ impl Attached {
         };
         let (port, guest_port) = UnixStream::pair()?;
         let (serial, guest_serial) = match image.kernel {
-            Kernel::HermitApp => ram.write_boot_info(&arguments, device).map(|()| None)?,
+            Kernel::HermitApp => ram.write_boot_info(&arguments, cpus, device).map(|()| None)?,
             Kernel::HermitOs => Some(UnixStream::pair()?),
         }
         .unzip();
@@ -100,6 +102,7 @@ impl Attached {
                     accelerator,
                     image,
                     arguments: &arguments,
+                    cpus,
                     ram: &ram,
                     device,
                     port: guest_port,

@@ -62,7 +62,12 @@ impl Ram {
         parts.into_iter().filter(|part| !part.is_empty()).map(segment).collect()
     }
 
-    pub fn write_boot_info(&self, arguments: &[String], device: DeviceFds<'_>) -> Result<()> {
+    pub fn write_boot_info(
+        &self,
+        arguments: &[String],
+        cpus: u8,
+        device: DeviceFds<'_>,
+    ) -> Result<()> {
         let text: String = arguments.iter().flat_map(|argument| [argument, "\0"]).collect();
         if text.len() as u64 > MAX_ARGUMENT_BYTES {
             let message = format!(
@@ -78,6 +83,7 @@ impl Ram {
             mailbox_fd: device.mailbox.as_raw_fd(),
             doorbell_fd: device.doorbell.as_raw_fd(),
             interrupt_fd: device.interrupt.as_raw_fd(),
+            cpus: cpus.into(),
         };
         self.file.write_all_at(text.as_bytes(), ARGUMENTS)?;
         Ok(self.file.write_all_at(info.as_bytes(), BOOT_INFO)?)

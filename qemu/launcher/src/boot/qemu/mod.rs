@@ -92,6 +92,7 @@ pub struct Vm<'a> {
     pub accelerator: Accelerator,
     pub image: &'a Image,
     pub arguments: &'a [String],
+    pub cpus: u8,
     pub ram: &'a Ram,
     pub device: DeviceFds<'a>,
     /// Takes what the guest writes to the debug port.
@@ -101,7 +102,7 @@ pub struct Vm<'a> {
 }
 
 pub fn spawn(vm: Vm<'_>) -> Result<(Child, Qemu)> {
-    let Vm { accelerator, image, arguments, ram, device, port, serial } = vm;
+    let Vm { accelerator, image, arguments, cpus, ram, device, port, serial } = vm;
     let program = installation::find().map_err(unusable)?;
     let (messages, qemu_messages) = UnixStream::pair()?;
     let (monitor, qemu_monitor) = UnixStream::pair()?;
@@ -121,7 +122,8 @@ pub fn spawn(vm: Vm<'_>) -> Result<(Child, Qemu)> {
     command.args(["-sandbox", SANDBOX]);
     // With room for only one CPU, TCG drops fences and makes locked instructions non-atomic,
     // which the proxy on another core would see.
-    command.args(["-accel", accel, "-cpu", cpu, "-smp", "1,maxcpus=2"]);
+    let smp = format!("{cpus},maxcpus={}", cpus.max(2));
+    command.args(["-accel", accel, "-cpu", cpu, "-smp", &smp]);
     let loader = match image.kernel {
         Kernel::HermitApp => {
             command.args(["-machine", MACHINE, "-bios", "qboot.rom"]);
