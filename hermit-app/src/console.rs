@@ -3,13 +3,18 @@
 #![allow(unsafe_code)]
 
 use core::fmt;
-use core::sync::atomic::{AtomicU8, Ordering};
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU8, AtomicUsize};
 use core::time::Duration;
 
 use hermit_app_abi::ConsoleSlot;
 
-use crate::machine::machine;
-use crate::memory::ram;
+use crate::layout::ram;
+use crate::sync::Mutex;
+use crate::{machine, tls};
+
+/// The kind of a slot that a thread is filling. The launcher never sees it.
+const CLAIMED: u8 = u8::MAX;
 
 /// A line-buffered writer to one of the launcher's output streams. Dropping it flushes it.
 #[derive(Debug)]
@@ -49,9 +54,20 @@ impl Console {
         }
     }
 
+    /// Writes `text` with no other thread's `print!` in between.
     #[doc(hidden)]
     pub fn print(mut self, text: fmt::Arguments<'_>) {
+        static PRINTING: Mutex<()> = Mutex::new(());
+        static PRINTING_THREAD: AtomicUsize = AtomicUsize::new(0);
+
+        // A formatting trait may print too, and then this thread has the lock already.
+        let this_thread = tls::thread_pointer();
+        let _lock = (PRINTING_THREAD.load(Relaxed) != this_thread).then(|| PRINTING.lock());
+        let outer = PRINTING_THREAD.load(Relaxed);
+        PRINTING_THREAD.store(this_thread, Relaxed);
         fmt::write(&mut self, text).expect("a formatting trait returned an error");
+        self.flush();
+        PRINTING_THREAD.store(outer, Relaxed);
     }
 }
 
@@ -72,18 +88,22 @@ impl Drop for Console {
 pub(crate) fn send(kind: u8, bytes: &[u8]) {
     static NEXT_SLOT: AtomicU8 = AtomicU8::new(0);
 
-    let number = NEXT_SLOT.fetch_add(1, Ordering::Relaxed);
-    let slot = ram(ConsoleSlot::offset(number)).cast::<ConsoleSlot>();
-    // SAFETY: the slot is in mapped RAM, and the launcher writes only this byte of it.
-    let state = unsafe { AtomicU8::from_ptr(&raw mut (*slot).kind) };
-    while state.load(Ordering::Acquire) != ConsoleSlot::FREE {
-        machine().sleep(Duration::from_millis(1));
+    loop {
+        let number = NEXT_SLOT.fetch_add(1, Relaxed);
+        let slot = ram(ConsoleSlot::offset(number)).cast::<ConsoleSlot>();
+        // SAFETY: the slot is in mapped RAM, and every thread reaches this byte atomically.
+        let state = unsafe { AtomicU8::from_ptr(&raw mut (*slot).kind) };
+        if state.compare_exchange(ConsoleSlot::FREE, CLAIMED, Acquire, Relaxed).is_ok() {
+            // SAFETY: the rest of a slot belongs to the thread that claimed it.
+            unsafe {
+                (&mut (*slot).bytes)[..bytes.len()].copy_from_slice(bytes);
+                (*slot).length = bytes.len() as u8;
+            }
+            state.store(kind, Release);
+            return machine::announce_slot(number);
+        }
+        // The launcher is behind, or a preempted thread has this slot. Any other will do, since
+        // the launcher reads them in the order in which they are announced.
+        machine::nap(Duration::from_millis(1));
     }
-    // SAFETY: a free slot is the guest's, and no other call holds this number.
-    unsafe {
-        (&mut (*slot).bytes)[..bytes.len()].copy_from_slice(bytes);
-        (*slot).length = bytes.len() as u8;
-    }
-    state.store(kind, Ordering::Release);
-    machine().announce_slot(number);
 }

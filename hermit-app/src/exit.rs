@@ -1,16 +1,24 @@
-//! The run from a machine that has RAM and a stack to the exit status, and every way it can fail.
-#![allow(unsafe_code)]
+//! The ways in which a run ends: with a status, a panic or a fault.
 
-use core::fmt::{self, Display};
+use core::fmt::{self, Display, Write};
 use core::panic::PanicInfo;
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::SeqCst;
+use core::time::Duration;
 
 use hermit_app_abi::ConsoleSlot;
+use kernel_verbs::time::Instant;
 
-use crate::machine::{attach_to_proxy, machine};
-use crate::{console, eprintln, heap, memory};
+use crate::types::Fault;
+use crate::{console, heap, layout, machine, tls};
 
 const FAILURE: u8 = 1;
+/// How long one thread's report of a failure may hold up the others. It can be stuck, for example
+/// on a lock that the second thread held when it failed.
+const LONGEST_REPORT: Duration = Duration::from_secs(5);
+
+/// The thread pointer of the thread that is reporting a failure, or zero.
+static FAILING_THREAD: AtomicUsize = AtomicUsize::new(0);
 
 /// What `main` may return: nothing, an exit status, or a `Result` of either. An error is printed
 /// and gives status 1.
@@ -36,40 +44,46 @@ impl<T: Termination, E: Display> Termination for Result<T, E> {
         match self {
             Ok(value) => value.report(),
             Err(error) => {
-                eprintln!("error: {error}");
+                console::stderr().print(format_args!("error: {error}\n"));
                 FAILURE
             }
         }
     }
 }
 
-/// Ends the guest at once. `status` becomes the exit status of `univerbs run`.
+/// Ends the guest with all its threads. `status` becomes the exit status of `univerbs run`.
+///
+/// No Rust value is dropped.
 pub fn exit(status: u8) -> ! {
+    if FAILING_THREAD.load(SeqCst) != 0 {
+        wait_for_report();
+        halt(FAILURE);
+    }
+    halt(status)
+}
+
+fn halt(status: u8) -> ! {
     console::send(ConsoleSlot::EXIT, &[status]);
-    machine().halt(status)
+    machine::halt(status)
 }
 
-/// # Safety
-/// Called once, with all of RAM mapped.
-pub(crate) unsafe extern "C" fn run() -> ! {
-    unsafe extern "Rust" {
-        /// Defined by `entry!`.
-        safe fn hermit_app_main() -> u8;
-    }
-    // SAFETY: the caller's promise.
-    unsafe { heap::init() };
-    match attach_to_proxy() {
-        Ok(()) => exit(hermit_app_main()),
-        Err(error) => fail(format_args!("error: cannot attach to the proxy: {error}")),
+/// Gives the failing thread time to print its cause and end the guest.
+fn wait_for_report() {
+    let end = Instant::now() + LONGEST_REPORT;
+    while Instant::now() < end {
+        machine::nap(LONGEST_REPORT / 10);
     }
 }
 
-/// Reports a CPU fault. `address` is the memory that the instruction could not reach, if any.
-pub(crate) fn fault(name: impl Display, instruction: u64, address: Option<u64>) -> ! {
+pub(crate) fn report_fault(Fault { name, instruction, address }: Fault<'_>) -> ! {
     match address {
-        Some(address) if memory::stack_guard().contains(&address) => fail(format_args!(
+        Some(address) if layout::main_stack_guard().contains(&address) => fail(format_args!(
             "stack overflow at instruction {instruction:#x}: the stack holds 2 MiB; \
              keep large values on the heap"
+        )),
+        Some(address) if layout::THREAD_STACKS.contains(&(address as usize)) => fail(format_args!(
+            "stack overflow in a thread at instruction {instruction:#x}: \
+             raise its thread::Builder::stack_size, or keep large values on the heap"
         )),
         Some(address) => fail(format_args!(
             "CPU fault: {name} at instruction {instruction:#x}, accessing {address:#x}"
@@ -82,20 +96,29 @@ pub(crate) fn fault(name: impl Display, instruction: u64, address: Option<u64>) 
 #[doc(hidden)]
 pub fn panic(info: &PanicInfo<'_>) -> ! {
     if heap::last_allocation_failed() {
-        let mebibytes = memory::heap().len() >> 20;
+        let mebibytes = layout::heap().len() >> 20;
         let cause = info.message();
         fail(format_args!("out of memory: {cause}; the heap holds {mebibytes} MiB: raise --memory"))
     }
     fail(format_args!("{info}"))
 }
 
-fn fail(cause: fmt::Arguments<'_>) -> ! {
-    static FAILING: AtomicBool = AtomicBool::new(false);
-
-    if FAILING.swap(true, Ordering::Relaxed) {
-        console::send(ConsoleSlot::STDERR, b"\nthe guest failed again while reporting a failure\n");
-    } else {
-        eprintln!("{cause}");
+/// Prints `cause` and ends the guest. It takes no lock, since this thread may hold any.
+pub(crate) fn fail(cause: fmt::Arguments<'_>) -> ! {
+    let this_thread = tls::thread_pointer();
+    match FAILING_THREAD.compare_exchange(0, this_thread, SeqCst, SeqCst) {
+        Ok(_) => {}
+        Err(failing) if failing == this_thread => {
+            let message = b"\nthe guest failed again while reporting a failure\n";
+            console::send(ConsoleSlot::STDERR, message);
+            halt(FAILURE);
+        }
+        Err(_) => {
+            wait_for_report();
+            FAILING_THREAD.store(this_thread, SeqCst);
+        }
     }
-    exit(FAILURE)
+    // An error can come only from a formatting trait, and the status says enough then.
+    let _ = writeln!(console::stderr(), "{cause}");
+    halt(FAILURE)
 }

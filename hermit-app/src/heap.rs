@@ -7,11 +7,11 @@
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::ptr::{self, NonNull};
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::sync::atomic::{AtomicUsize, Ordering};
 
-use spin::Mutex;
-
-use crate::memory::{self, PAGE_BYTES};
+use crate::layout::{self, PAGE_BYTES};
+use crate::sync::Mutex;
+use crate::tls;
 
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator(Mutex::new(Heap {
@@ -19,8 +19,10 @@ static ALLOCATOR: Allocator = Allocator(Mutex::new(Heap {
     free_blocks: [None; PAGE_BYTES.ilog2() as usize],
     allocations: 0,
 }));
-static LAST_FAILED: AtomicBool = AtomicBool::new(false);
+/// The thread pointer of a thread whose latest allocation failed, or zero.
+static FAILED_THREAD: AtomicUsize = AtomicUsize::new(0);
 
+/// The lock sleeps, because its holder may be preempted.
 struct Allocator(Mutex<Heap>);
 
 struct Heap {
@@ -95,7 +97,10 @@ impl Heap {
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let memory = Size::of(layout).and_then(|size| self.0.lock().allocate(size));
-        LAST_FAILED.store(memory.is_none(), Ordering::Relaxed);
+        match memory {
+            Some(_) => forget_failure(),
+            None => FAILED_THREAD.store(tls::thread_pointer(), Ordering::Relaxed),
+        }
         memory.map_or(ptr::null_mut(), NonNull::as_ptr)
     }
 
@@ -115,7 +120,7 @@ unsafe impl GlobalAlloc for Allocator {
 /// # Safety
 /// Called once, with all of RAM mapped.
 pub(crate) unsafe fn init() {
-    let heap = memory::heap();
+    let heap = layout::heap();
     // SAFETY: nothing else uses this part of RAM.
     unsafe { ALLOCATOR.0.lock().pages.init(heap.start as *mut u8, heap.len()) };
 }
@@ -127,5 +132,12 @@ pub fn allocations() -> u64 {
 
 /// Lets the panic that follows a failed allocation name its remedy.
 pub(crate) fn last_allocation_failed() -> bool {
-    LAST_FAILED.load(Ordering::Relaxed)
+    FAILED_THREAD.load(Ordering::Relaxed) == tls::thread_pointer()
+}
+
+/// Says that this thread's next panic is not about a failed allocation.
+pub(crate) fn forget_failure() {
+    if last_allocation_failed() {
+        FAILED_THREAD.store(0, Ordering::Relaxed);
+    }
 }

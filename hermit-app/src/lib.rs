@@ -19,13 +19,15 @@
 //! The package's `build.rs` calls `hermit_app_build::link_images()`, and its profiles set
 //! `panic = "abort"`.
 //!
-//! There is one thread, with a stack of 2 MiB. A panic, a CPU fault, a stack overflow or an
-//! exhausted heap prints its cause and ends the run with status 1.
+//! `main` has a stack of 2 MiB. A panic, a
+//! CPU fault, a stack overflow or an exhausted heap prints its cause and ends the run with
+//! status 1.
 
 #![no_std]
 
 extern crate alloc;
 
+mod alias;
 mod builtins;
 mod console;
 mod exit;
@@ -33,8 +35,13 @@ mod heap;
 mod layout;
 mod machine;
 pub mod memory;
+mod platform;
 mod process;
 mod qemu;
+mod start;
+pub mod sync;
+mod tls;
+mod types;
 
 pub use console::{Console, stderr, stdout};
 pub use exit::{Termination, exit, panic};

@@ -1,63 +1,109 @@
-//! What differs between a QEMU guest and a process guest, and the `Platform` built on it.
+//! What differs between a QEMU guest and a process guest. Each function calls one or the other.
+//!
+//! They are functions and not a trait, so that an image links only those that it uses.
 #![allow(unsafe_code)]
 
 use core::ptr::NonNull;
+use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicBool, AtomicU32};
 use core::time::Duration;
 
 use x86_64::PrivilegeLevel;
 use x86_64::registers::segmentation::{CS, Segment};
 
-use crate::process::Process;
-use crate::qemu::Qemu;
+use crate::{process, qemu};
 
-pub(crate) trait Machine: Sync {
-    /// Maps the mailbox and enables the proxy's interrupt. Called once.
-    fn open_device(&self) -> NonNull<u8>;
-    fn ring_doorbell(&self);
-    /// Waits for the proxy's interrupt, as `Platform::sleep` describes.
-    fn sleep(&self, timeout: Duration);
-    /// Tells the launcher that a console slot is filled.
-    fn announce_slot(&self, number: u8);
-    /// Makes the RAM page at `offset` appear at `address`.
-    ///
-    /// # Safety
-    /// Nothing is mapped at `address`, and the caller owns the page.
-    unsafe fn map_page(&self, address: usize, offset: u64);
-    fn halt(&self, status: u8) -> !;
+/// Whether a thread has ever been spawned. Only the main thread can see it false.
+static HAS_THREADS: AtomicBool = AtomicBool::new(false);
+
+/// The privilege level tells the two kinds apart, even before anything is initialised.
+fn in_qemu() -> bool {
+    CS::get_reg().rpl() == PrivilegeLevel::Ring0
 }
 
-/// The privilege level tells the two apart, even before anything is initialised.
-pub(crate) fn machine() -> &'static dyn Machine {
-    if CS::get_reg().rpl() == PrivilegeLevel::Ring0 { &Qemu } else { &Process }
+/// Enables the proxy's interrupt, and gives the mailbox.
+pub(crate) fn open_device() -> NonNull<u8> {
+    if in_qemu() { qemu::open_device() } else { process::open_device() }
 }
 
-struct Platform {
-    mailbox: NonNull<u8>,
+pub(crate) fn ring_doorbell() {
+    if in_qemu() { qemu::ring_doorbell() } else { process::ring_doorbell() }
 }
 
-// SAFETY: the pointer is only handed on, and the mapping behind it is never removed.
-unsafe impl Sync for Platform {}
+/// Blocks this thread until the proxy's interrupt, as `Platform::sleep` describes.
+pub(crate) fn wait_for_proxy(timeout: Duration) {
+    if in_qemu() { qemu::wait_for_proxy(timeout) } else { process::wait_for_proxy(timeout) }
+}
 
-// SAFETY: the mailbox stays mapped, and no page of RAM ever moves.
-unsafe impl kernel_verbs::Platform for Platform {
-    fn mailbox(&self) -> NonNull<u8> {
-        self.mailbox
-    }
+/// Ends the current [`wait_for_proxy`], or else the next.
+pub(crate) fn end_wait_for_proxy() {
+    if in_qemu() { qemu::end_wait_for_proxy() } else { process::end_wait_for_proxy() }
+}
 
-    fn ring_doorbell(&self) {
-        machine().ring_doorbell();
-    }
-
-    fn sleep(&self, timeout: Duration) {
-        machine().sleep(timeout);
-    }
-
-    fn physical_address(&self, address: usize) -> Option<u64> {
-        crate::memory::physical_address(address)
+/// Blocks this thread while `word` holds `expected`, at most for `timeout`. It may return early.
+pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
+    if in_qemu() {
+        qemu::futex_wait(word, expected, timeout);
+    } else {
+        process::futex_wait(word, expected, timeout);
     }
 }
 
-pub(crate) fn attach_to_proxy() -> Result<(), kernel_verbs::Error> {
-    let platform = Platform { mailbox: machine().open_device() };
-    kernel_verbs::attach(alloc::boxed::Box::leak(platform.into()))
+/// Wakes at most `count` of the threads that wait on `word`.
+pub(crate) fn futex_wake(word: &AtomicU32, count: u32) {
+    if !HAS_THREADS.load(Relaxed) {
+        return;
+    }
+    if in_qemu() { qemu::futex_wake(word, count) } else { process::futex_wake(word, count) }
+}
+
+/// Blocks this thread, at most for `timeout`.
+pub(crate) fn nap(timeout: Duration) {
+    futex_wait(&AtomicU32::new(0), 0, timeout);
+}
+
+pub(crate) fn yield_now() {
+    if !HAS_THREADS.load(Relaxed) {
+        return;
+    }
+    if in_qemu() { qemu::yield_now() } else { process::yield_now() }
+}
+
+/// Makes every other running thread execute a memory fence, and says whether it can.
+pub(crate) fn fence_other_threads() -> bool {
+    if in_qemu() {
+        qemu::fence_other_threads();
+        true
+    } else {
+        process::fence_other_threads()
+    }
+}
+
+/// Tells the launcher that a console slot is filled.
+pub(crate) fn announce_slot(number: u8) {
+    if in_qemu() { qemu::announce_slot(number) } else { process::announce_slot(number) }
+}
+
+/// Makes `bytes` of RAM from `offset` on appear at `address` too. All three are whole pages.
+/// Gives Linux's `errno` if it cannot.
+///
+/// # Safety
+/// Nothing is mapped at `address`, and the caller owns that part of RAM for good.
+pub(crate) unsafe fn map_ram(address: usize, offset: u64, bytes: usize) -> Result<(), i32> {
+    if in_qemu() {
+        // SAFETY: the caller's promise.
+        unsafe { qemu::map_ram(address, offset, bytes) };
+        Ok(())
+    } else {
+        process::map_ram(address, offset, bytes)
+    }
+}
+
+/// Makes sure that RAM holds the image's code and read-only data, and says whether it does.
+pub(crate) fn share_read_only_sections() -> bool {
+    in_qemu() || process::share_read_only_sections()
+}
+
+pub(crate) fn halt(status: u8) -> ! {
+    if in_qemu() { qemu::halt() } else { process::halt(status) }
 }

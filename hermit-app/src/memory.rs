@@ -4,86 +4,59 @@
 //! hole is contiguous in virtual addresses.
 #![allow(unsafe_code)]
 
-use alloc::alloc::{alloc_zeroed, handle_alloc_error};
-use alloc::vec::Vec;
-use core::ops::Range;
+use alloc::alloc::{Layout, alloc_zeroed, handle_alloc_error};
 
-use hermit_app_abi::{IMAGE, Layout};
-use spin::Mutex;
+use hermit_app_abi::{ARGUMENTS, IMAGE};
 
 pub use crate::heap::allocations;
-use crate::layout::boot_info;
-use crate::machine::machine;
+use crate::layout::{self, PAGE_BYTES, RAM_BASE};
+use crate::{alias, machine};
 
-/// The virtual address of the RAM file's first byte.
-pub(crate) const RAM_BASE: u64 = 1 << 40;
-pub(crate) const PAGE_BYTES: usize = 4096;
-const SCATTERED_BASE: usize = 2 << 40;
-
-/// The RAM offset of each page from `SCATTERED_BASE` on.
-static SCATTERED_PAGES: Mutex<Vec<u64>> = Mutex::new(Vec::new());
-
-unsafe extern "C" {
-    /// Set by the linker script.
-    static hermit_app_end: u8;
-}
-
-pub(crate) fn ram(offset: u64) -> *mut u8 {
-    (RAM_BASE + offset) as *mut u8
-}
-
-pub(crate) fn image_end() -> u64 {
-    (&raw const hermit_app_end) as u64
-}
-
-pub(crate) fn layout() -> Layout {
-    Layout::after(image_end())
-}
-
-/// The image's own part of RAM lies just below the stack, and is left unmapped there.
-pub(crate) fn stack_guard() -> Range<u64> {
-    RAM_BASE + IMAGE..RAM_BASE + layout().stack
-}
-
-pub(crate) fn heap() -> Range<usize> {
-    ram(layout().heap) as usize..ram(boot_info().ram_bytes) as usize
-}
-
-/// The guest-physical address of a byte on the heap or the stack. Code and statics have none,
-/// because a process guest does not share them with the proxy.
+/// The guest-physical address of a byte of the program: on the heap, on any thread's stack, in a
+/// static, in its code or among its arguments. All of these can be registered.
 pub fn physical_address(address: usize) -> Option<u64> {
-    let offset = match address.checked_sub(SCATTERED_BASE) {
-        Some(at) => SCATTERED_PAGES.lock().get(at / PAGE_BYTES)? + (at % PAGE_BYTES) as u64,
-        None => (address as u64).checked_sub(RAM_BASE)?,
-    };
-    let usable = layout().stack..boot_info().ram_bytes;
-    usable.contains(&offset).then(|| hermit_app_abi::physical_address(offset))
+    ram_offset(address).map(hermit_app_abi::physical_address)
+}
+
+fn ram_offset(address: usize) -> Option<u64> {
+    let in_ram = (address as u64).wrapping_sub(RAM_BASE);
+    let stack_and_heap = layout::after_image().stack..layout::boot_info().ram_bytes;
+    if stack_and_heap.contains(&in_ram) || (ARGUMENTS..IMAGE).contains(&in_ram) {
+        Some(in_ram)
+    } else if layout::sections().writable.contains(&(address as u64)) {
+        Some(address as u64)
+    } else if is_read_only(address) {
+        machine::share_read_only_sections().then_some(address as u64)
+    } else {
+        alias::THREAD_STACKS.ram_offset(address).or_else(|| alias::SCATTERED.ram_offset(address))
+    }
+}
+
+fn is_read_only(address: usize) -> bool {
+    let sections = layout::sections();
+    (sections.code.start..sections.read_only.end).contains(&(address as u64))
 }
 
 /// A zeroed, page-aligned buffer of which no two pages are physical neighbours, as the heap of a
 /// paging kernel would give. It takes twice its size from the heap, for good.
 ///
 /// # Panics
-/// If the heap or the page tables are exhausted. The tables hold 256 MiB at least.
+/// If the heap is exhausted, or Linux allows a process guest no more mappings.
 pub fn scattered(bytes: usize) -> &'static mut [u8] {
     let count = bytes.div_ceil(PAGE_BYTES).max(1);
-    let backing =
-        alloc::alloc::Layout::from_size_align(count.saturating_mul(2 * PAGE_BYTES), PAGE_BYTES)
-            .expect("the buffer fits the address space");
+    let backing = Layout::from_size_align(count.saturating_mul(2 * PAGE_BYTES), PAGE_BYTES)
+        .expect("the buffer fits the address space");
     // SAFETY: the size is not zero.
     let first = unsafe { alloc_zeroed(backing) };
     if first.is_null() {
         handle_alloc_error(backing);
     }
 
-    let mut pages = SCATTERED_PAGES.lock();
-    let start = SCATTERED_BASE + pages.len() * PAGE_BYTES;
-    for (index, source) in (0..count).rev().enumerate() {
-        let offset = first as u64 - RAM_BASE + (source * 2 * PAGE_BYTES) as u64;
-        // SAFETY: the address is past every earlier buffer, and the allocation is never freed.
-        unsafe { machine().map_page(start + index * PAGE_BYTES, offset) };
-        pages.push(offset);
-    }
+    let every_other_page = (0..count).rev().map(|index| first as usize + index * 2 * PAGE_BYTES);
+    let pieces = every_other_page.map(|page| page..page + PAGE_BYTES);
+    // SAFETY: the pages belong to the allocation above, which is never freed.
+    let start = unsafe { alias::SCATTERED.map(0, pieces) }
+        .unwrap_or_else(|errno| panic!("cannot map {count} scattered pages: errno {errno}"));
     // SAFETY: these pages were just mapped, and nothing else refers to them.
     unsafe { core::slice::from_raw_parts_mut(start as *mut u8, bytes) }
 }

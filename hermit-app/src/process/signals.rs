@@ -1,7 +1,11 @@
 //! Reports CPU faults, which reach a process as signals.
 
+use core::ops::Range;
+
+use spin::Once;
+
 use super::linux::{SIGACTION, SIGALTSTACK, syscall};
-use crate::exit;
+use crate::types::{Fault, FaultHandler, HANDLER_STACK_BYTES};
 
 const SIGILL: usize = 4;
 const SIGTRAP: usize = 5;
@@ -13,9 +17,7 @@ const SA_RESTORER: usize = 0x0400_0000;
 const SA_ONSTACK: usize = 0x0800_0000;
 const SI_KERNEL: i32 = 0x80;
 
-/// The handler runs here, because the stack proper may have overflowed.
-static mut HANDLER_STACK: [u8; HANDLER_STACK_BYTES] = [0; _];
-const HANDLER_STACK_BYTES: usize = 48 << 10;
+static ON_FAULT: Once<FaultHandler> = Once::new();
 
 /// The start of Linux's `siginfo_t`.
 #[repr(C)]
@@ -32,10 +34,24 @@ struct Context {
     instruction: u64,
 }
 
-pub(super) fn init() {
-    let stack = [&raw mut HANDLER_STACK as usize, 0, HANDLER_STACK_BYTES];
-    // SAFETY: `stack` is a `stack_t`, and nothing else uses the memory that it names.
+/// Makes this thread's handlers run on `stack`, because its own may have overflowed.
+///
+/// # Safety
+/// Nothing else uses that memory while the thread lives.
+pub(super) unsafe fn use_stack(stack: Range<usize>) {
+    let stack = [stack.start, 0, stack.len()];
+    // SAFETY: `stack` is laid out as a `stack_t`, and the caller gives the memory that it names.
     unsafe { syscall(SIGALTSTACK, [stack.as_ptr() as usize, 0]) }.expect("sigaltstack");
+}
+
+/// Called once, on the main thread.
+pub(super) fn init(on_fault: FaultHandler) {
+    static mut MAIN_HANDLER_STACK: [u8; HANDLER_STACK_BYTES] = [0; _];
+
+    ON_FAULT.call_once(|| on_fault);
+    let start = &raw mut MAIN_HANDLER_STACK as usize;
+    // SAFETY: this is the only use of the static.
+    unsafe { use_stack(start..start + HANDLER_STACK_BYTES) };
 
     // Linux insists on a restorer, though the handler never returns to it.
     let action = [report as *const () as usize, SA_SIGINFO | SA_ONSTACK | SA_RESTORER, 0, 0];
@@ -54,5 +70,5 @@ extern "C" fn report(signal: i32, info: &SignalInfo, context: &Context) -> ! {
         _ if info.code == SI_KERNEL => ("general protection fault", None),
         _ => ("page fault", Some(info.address)),
     };
-    exit::fault(name, context.instruction, address)
+    ON_FAULT.wait()(Fault { name: &name, instruction: context.instruction, address })
 }

@@ -1,72 +1,55 @@
-//! The guest as a virtual machine: QEMU's `microvm` with PCI Express and one CPU.
+//! The guest as a virtual machine: QEMU's `microvm`, with PCI Express.
+//!
+//! Until the first thread is spawned there is no scheduler. One processor runs, and it takes
+//! interrupts only while it sleeps, so none disturbs a measurement.
 #![allow(unsafe_code)]
 
 mod apic;
+mod cpu;
 mod device;
 mod exceptions;
+mod futex;
 mod paging;
 
-use core::ptr::NonNull;
-use core::time::Duration;
+use core::sync::atomic::{Ordering, fence};
 
-use hermit_app_abi::{CONSOLE_PORT, LARGE_PAGE_BYTES};
+use hermit_app_abi::CONSOLE_PORT;
 use x86_64::instructions::port::Port;
+use x86_64::instructions::{hlt, interrupts};
 
-use crate::exit;
-use crate::machine::Machine;
-use crate::memory::RAM_BASE;
+pub(crate) use self::device::{open_device, ring_doorbell};
+pub(crate) use self::futex::{
+    end_wait_for_proxy, fence_other_threads, futex_wait, futex_wake, wait_for_proxy, yield_now,
+};
+pub(crate) use self::paging::map_ram;
+use crate::types::FaultHandler;
+use crate::{layout, tls};
 
-core::arch::global_asm!(
-    include_str!("boot.s"),
-    version = const hermit_app_abi::VERSION,
-    large_page = const LARGE_PAGE_BYTES,
-    ram_base = const RAM_BASE,
-    start = sym start,
-    options(att_syntax),
-);
-
-/// Entered from `boot.s` in long mode, on the final stack, with the first GiB of RAM mapped.
-unsafe extern "C" fn start() -> ! {
-    // SAFETY: this is the only call of each, and each has what it needs from those before it.
+/// # Safety
+/// Called once, straight after `boot.s`.
+pub(crate) unsafe fn init(on_fault: FaultHandler) {
+    // SAFETY: this is the only call of each, and each has what it needs from those before it. The
+    // main thread's storage lies in the first GiB, which `boot.s` has mapped.
     unsafe {
-        exceptions::init();
+        cpu::init_first(tls::init(layout::main_tls()));
+        exceptions::init(on_fault);
         paging::init();
-        apic::init();
-        exit::run()
     }
+    apic::map();
+    apic::enable();
 }
 
-pub(crate) struct Qemu;
+pub(crate) fn announce_slot(number: u8) {
+    // The port write is declared not to touch memory, and must not pass the slot's stores.
+    fence(Ordering::SeqCst);
+    // SAFETY: the port only passes the byte to the launcher.
+    unsafe { Port::new(CONSOLE_PORT).write(number) };
+}
 
-impl Machine for Qemu {
-    fn open_device(&self) -> NonNull<u8> {
-        device::open()
-    }
-
-    fn ring_doorbell(&self) {
-        device::ring_doorbell();
-    }
-
-    fn sleep(&self, timeout: Duration) {
-        apic::sleep(timeout);
-    }
-
-    fn announce_slot(&self, number: u8) {
-        // The port write is declared not to touch memory, and must not pass the slot's stores.
-        core::sync::atomic::fence(core::sync::atomic::Ordering::SeqCst);
-        // SAFETY: the port only passes the byte to the launcher.
-        unsafe { Port::new(CONSOLE_PORT).write(number) };
-    }
-
-    unsafe fn map_page(&self, address: usize, offset: u64) {
-        // SAFETY: the caller's promise.
-        unsafe { paging::map_ram_page(address as u64, offset) };
-    }
-
-    /// The launcher has the status from the console, and ends QEMU.
-    fn halt(&self, _status: u8) -> ! {
-        loop {
-            x86_64::instructions::hlt();
-        }
+/// The launcher has the status from the console, and ends QEMU.
+pub(crate) fn halt() -> ! {
+    interrupts::disable();
+    loop {
+        hlt();
     }
 }

@@ -1,45 +1,57 @@
-//! The page tables: the image where it was linked, RAM from `RAM_BASE` on, and devices at their
-//! physical addresses. Everything else faults, address 0 included.
+//! The page tables, which all processors share: the image where it was linked, RAM from `RAM_BASE`
+//! on, devices at their physical addresses, and what `map_ram` adds. Everything else faults,
+//! address 0 included.
 
+use alloc::boxed::Box;
 use core::ops::Range;
 
-use hermit_app_abi::{IMAGE, LARGE_PAGE_BYTES, physical_address};
+use hermit_app_abi::{HIGH_RAM_ADDRESS, LARGE_PAGE_BYTES, LOW_RAM_BYTES, physical_address};
 use spin::{Mutex, Once};
 use x86_64::registers::control::{Cr3, Cr3Flags};
+use x86_64::structures::paging::mapper::{MappedPageTable, PageTableFrameMapping};
 use x86_64::structures::paging::{
-    FrameAllocator, Mapper, OffsetPageTable, Page, PageSize, PageTable, PageTableFlags as Flags,
-    PhysFrame, Size2MiB, Size4KiB,
+    FrameAllocator, Mapper, Page, PageSize, PageTable, PageTableFlags as Flags, PhysFrame,
+    Size2MiB, Size4KiB,
 };
 use x86_64::{PhysAddr, VirtAddr};
 
-use crate::layout::boot_info;
-use crate::memory::{self, PAGE_BYTES, RAM_BASE};
+use crate::layout::{self, PAGE_BYTES, RAM_BASE};
 
 const DATA: Flags = Flags::WRITABLE.union(Flags::NO_EXECUTE);
 pub(super) const SHARED_MEMORY: Flags = DATA;
 pub(super) const REGISTERS: Flags = DATA.union(Flags::NO_CACHE).union(Flags::WRITE_THROUGH);
 
+/// Its holder may be preempted. A thread that then spins for it is preempted in turn.
 static TABLES: Once<Mutex<Tables>> = Once::new();
 
-unsafe extern "C" {
-    /// Set by the linker script.
-    static hermit_app_rodata: u8;
-    static hermit_app_data: u8;
-}
-
 struct Tables {
-    mapper: OffsetPageTable<'static>,
+    mapper: MappedPageTable<'static, RamView>,
     unused: UnusedFrames,
 }
 
+/// Finds a table in the view of RAM at `RAM_BASE`.
+struct RamView;
+
+// SAFETY: every table lies in RAM, and this is the inverse of `physical_address`.
+unsafe impl PageTableFrameMapping for RamView {
+    fn frame_to_pointer(&self, frame: PhysFrame) -> *mut PageTable {
+        let address = frame.start_address().as_u64();
+        let high = address.checked_sub(HIGH_RAM_ADDRESS);
+        layout::ram(high.map_or(address, |beyond| LOW_RAM_BYTES + beyond)).cast()
+    }
+}
+
+/// Pages for new tables: first a range that suffices for the boot, and then the heap.
 struct UnusedFrames(Range<u64>);
 
-// SAFETY: the range is set aside for page tables, and each frame leaves it once.
+// SAFETY: each frame leaves the range once, and a page from the heap is never freed.
 unsafe impl FrameAllocator<Size4KiB> for UnusedFrames {
     fn allocate_frame(&mut self) -> Option<PhysFrame> {
-        let address = self.0.start;
-        self.0.nth(PAGE_BYTES - 1)?;
-        Some(PhysFrame::containing_address(PhysAddr::new(address)))
+        let mut offset = self.0.start;
+        if self.0.nth(PAGE_BYTES - 1).is_none() {
+            offset = Box::into_raw(Box::<PageTable>::new_uninit()) as u64 - RAM_BASE;
+        }
+        Some(PhysFrame::containing_address(PhysAddr::new(physical_address(offset))))
     }
 }
 
@@ -48,15 +60,15 @@ impl Tables {
     /// The new mapping must not let safe code reach memory that something else owns.
     unsafe fn map<S: PageSize>(&mut self, address: u64, physical: u64, flags: Flags)
     where
-        OffsetPageTable<'static>: Mapper<S>,
+        MappedPageTable<'static, RamView>: Mapper<S>,
     {
         let page = Page::<S>::containing_address(VirtAddr::new(address));
         let frame = PhysFrame::containing_address(PhysAddr::new(physical));
         // SAFETY: the caller's promise.
         match unsafe { self.mapper.map_to(page, frame, flags | Flags::PRESENT, &mut self.unused) } {
-            // The page was absent, and the TLB does not remember absent pages.
+            // The page was absent, and no processor's TLB remembers absent pages.
             Ok(flush) => flush.ignore(),
-            Err(_) => panic!("no room in the page tables for address {address:#x}"),
+            Err(_) => panic!("address {address:#x} is mapped already"),
         }
     }
 }
@@ -66,31 +78,27 @@ impl Tables {
 /// # Safety
 /// Called once, on the boot code's tables.
 pub(super) unsafe fn init() {
-    let layout = memory::layout();
-    let root = memory::ram(layout.page_tables).cast::<PageTable>();
-    // SAFETY: this frame is set aside for the root. All tables lie in the first GiB, which the
+    let layout = layout::after_image();
+    let root = layout::ram(layout.page_tables).cast::<PageTable>();
+    // SAFETY: this frame is set aside for the root. The boot's tables lie in the first GiB, which the
     // old tables and the new both show at `RAM_BASE`.
     let mapper = unsafe {
         root.write(PageTable::new());
-        OffsetPageTable::new(&mut *root, VirtAddr::new(RAM_BASE))
+        MappedPageTable::new(&mut *root, RamView)
     };
     let unused = UnusedFrames(layout.page_tables + PAGE_BYTES as u64..layout.heap);
     let mut tables = Tables { mapper, unused };
 
-    let (rodata, data) = (&raw const hermit_app_rodata as u64, &raw const hermit_app_data as u64);
-    let sections = [
-        (IMAGE..rodata, Flags::empty()),
-        (rodata..data, Flags::NO_EXECUTE),
-        (data..memory::image_end(), DATA),
-    ];
+    let layout::Sections { code, read_only, writable, .. } = layout::sections();
+    let sections = [(code, Flags::empty()), (read_only, Flags::NO_EXECUTE), (writable, DATA)];
     for (section, flags) in sections {
         for address in section.step_by(PAGE_BYTES) {
             // SAFETY: the image stays where it is.
             unsafe { tables.map::<Size4KiB>(address, address, flags) };
         }
     }
-    for offset in (0..boot_info().ram_bytes).step_by(LARGE_PAGE_BYTES as usize) {
-        if !memory::stack_guard().contains(&(RAM_BASE + offset)) {
+    for offset in (0..layout::boot_info().ram_bytes).step_by(LARGE_PAGE_BYTES as usize) {
+        if !layout::main_stack_guard().contains(&(RAM_BASE + offset)) {
             // SAFETY: this is the one view of RAM outside the image.
             unsafe { tables.map::<Size2MiB>(RAM_BASE + offset, physical_address(offset), DATA) };
         }
@@ -103,14 +111,17 @@ pub(super) unsafe fn init() {
 }
 
 /// Maps the 2 MiB of device space around `address` at their physical address.
-pub(super) fn map_device(address: u64, flags: Flags) {
+pub(super) fn map_device(address: usize, flags: Flags) {
     // SAFETY: no Rust object lives in the PCI hole.
-    unsafe { TABLES.wait().lock().map::<Size2MiB>(address, address, flags) };
+    unsafe { TABLES.wait().lock().map::<Size2MiB>(address as u64, address as u64, flags) };
 }
 
 /// # Safety
-/// As `Machine::map_page`.
-pub(super) unsafe fn map_ram_page(address: u64, offset: u64) {
-    // SAFETY: the caller's promise.
-    unsafe { TABLES.wait().lock().map::<Size4KiB>(address, physical_address(offset), DATA) };
+/// As for `machine::map_ram`.
+pub(crate) unsafe fn map_ram(address: usize, offset: u64, bytes: usize) {
+    let mut tables = TABLES.wait().lock();
+    for at in (0..bytes as u64).step_by(PAGE_BYTES) {
+        // SAFETY: the caller owns these pages, and nothing is mapped at the address.
+        unsafe { tables.map::<Size4KiB>(address as u64 + at, physical_address(offset + at), DATA) };
+    }
 }
