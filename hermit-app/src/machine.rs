@@ -11,6 +11,7 @@ use core::time::Duration;
 use x86_64::PrivilegeLevel;
 use x86_64::registers::segmentation::{CS, Segment};
 
+use crate::types::NewThread;
 use crate::{process, qemu};
 
 /// Whether a thread has ever been spawned. Only the main thread can see it false.
@@ -67,6 +68,30 @@ pub(crate) fn yield_now() {
         return;
     }
     if in_qemu() { qemu::yield_now() } else { process::yield_now() }
+}
+
+/// Starts a thread, or gives Linux's `errno`.
+///
+/// # Safety
+/// Nothing else uses its stacks and storage, its entry may be called with its argument, and fewer than
+/// `MAX_THREADS` spawned threads exist.
+pub(crate) unsafe fn spawn(thread: NewThread) -> Result<(), i32> {
+    if !HAS_THREADS.load(Relaxed) {
+        if in_qemu() {
+            // SAFETY: no other thread exists yet, so this is the one call, on the main thread.
+            unsafe { qemu::enable_threads() };
+        }
+        HAS_THREADS.store(true, Relaxed);
+    }
+    // SAFETY: threads are enabled, and the caller promises the rest.
+    unsafe {
+        if in_qemu() {
+            qemu::spawn(thread);
+            Ok(())
+        } else {
+            process::spawn(thread)
+        }
+    }
 }
 
 /// Makes every other running thread execute a memory fence, and says whether it can.

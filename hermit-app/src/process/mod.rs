@@ -15,7 +15,7 @@ use kernel_verbs::MAILBOX_BYTES;
 pub(crate) use self::linux::exit as halt;
 use self::linux::{STDERR, STDOUT, syscall};
 pub(crate) use self::ram::{map_ram, share_read_only_sections};
-pub(crate) use self::threads::{fence_other_threads, futex_wait, futex_wake, yield_now};
+pub(crate) use self::threads::{fence_other_threads, futex_wait, futex_wake, spawn, yield_now};
 use crate::layout::{RAM_BASE, boot_info, main_tls};
 use crate::tls;
 use crate::types::FaultHandler;

@@ -26,6 +26,52 @@ pub(super) unsafe fn set_thread_pointer(pointer: usize) {
     let _ = unsafe { syscall(linux::ARCH_PRCTL, [ARCH_SET_FS, pointer]) };
 }
 
+/// # Safety
+/// As for `machine::spawn`.
+pub(crate) unsafe fn spawn(thread: NewThread) -> Result<(), i32> {
+    let (cleared_at_exit, thread_pointer) =
+        (thread.cleared_at_exit.as_ptr(), thread.thread_pointer);
+    // The new thread finds its description on top of its stack.
+    let top = (thread.stack_top - size_of::<NewThread>().next_multiple_of(16)) as *mut NewThread;
+    let result: isize;
+    // SAFETY: the stack is unused. The new thread gets a zero from the call and goes on to `run`,
+    // which never returns, so only the calling thread leaves this block.
+    unsafe {
+        top.write(thread);
+        asm!(
+            "syscall",
+            "test rax, rax",
+            "jnz 2f",
+            "xor ebp, ebp",
+            "mov rdi, rsp",
+            "call {run}",
+            "2:",
+            run = sym run,
+            inlateout("rax") linux::CLONE => result,
+            in("rdi") CLONE_FLAGS,
+            in("rsi") top,
+            in("rdx") 0,
+            in("r10") cleared_at_exit,
+            in("r8") thread_pointer,
+            lateout("rcx") _,
+            lateout("r11") _,
+        );
+    }
+    if result < 0 { Err(-result as i32) } else { Ok(()) }
+}
+
+unsafe extern "C" fn run(thread: &NewThread) -> ! {
+    // SAFETY: the caller of `spawn` has promised that the handler stack is this thread's, and that
+    // the entry takes this argument. `exit` takes no pointer.
+    unsafe {
+        signals::use_stack(thread.handler_stack.clone());
+        (thread.entry)(thread.argument);
+        loop {
+            let _ = syscall(linux::EXIT, [0]);
+        }
+    }
+}
+
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
     let timespec = linux::timespec(timeout);
     let arguments =

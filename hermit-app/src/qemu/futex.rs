@@ -8,22 +8,43 @@ use kernel_verbs::time::Instant;
 use x86_64::instructions::interrupts;
 
 use super::apic::{self, PROXY_INTERRUPTED};
+use super::context::{HAS_READY_THREAD, HAS_SCHEDULER, Request, call_scheduler};
 use super::cpu;
+
+/// Makes a request, unless the guest is reporting an exception or a scheduler's panic. Those are
+/// the only callers that have interrupts off, and they must keep their processor.
+fn request(request: Request<'_>) {
+    if HAS_SCHEDULER.load(Relaxed) && interrupts::are_enabled() {
+        // SAFETY: there is a scheduler, and only threads run with interrupts on.
+        unsafe { call_scheduler(request) };
+    }
+}
 
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
     let deadline = (Instant::now() + timeout).ticks();
-    if word.load(SeqCst) == expected {
+    if HAS_SCHEDULER.load(Relaxed) {
+        request(Request::Wait { word, expected, deadline });
+    } else if word.load(SeqCst) == expected {
         // SAFETY: without a scheduler, interrupts are off and there is only one processor.
         apic::interrupt_by(unsafe { cpu::this() }, deadline);
         cpu::wait_for_interrupt();
     }
 }
 
-pub(crate) fn futex_wake(_word: &AtomicU32, _count: u32) {}
+pub(crate) fn futex_wake(word: &AtomicU32, count: u32) {
+    request(Request::Wake { word, count });
+}
 
-pub(crate) fn yield_now() {}
+pub(crate) fn yield_now() {
+    if HAS_READY_THREAD.load(Relaxed) {
+        request(Request::Yield);
+    }
+}
 
-pub(crate) fn fence_other_threads() {}
+/// Entering the scheduler takes a lock, which is a full fence.
+pub(crate) fn fence_other_threads() {
+    request(Request::Fence);
+}
 
 pub(crate) fn wait_for_proxy(timeout: Duration) {
     futex_wait(&PROXY_INTERRUPTED, 0, timeout);

@@ -5,11 +5,15 @@
 #![allow(unsafe_code)]
 
 mod apic;
+mod context;
 mod cpu;
 mod device;
 mod exceptions;
 mod futex;
 mod paging;
+mod run_queue;
+mod scheduler;
+mod smp;
 
 use core::sync::atomic::{Ordering, fence};
 
@@ -22,6 +26,7 @@ pub(crate) use self::futex::{
     end_wait_for_proxy, fence_other_threads, futex_wait, futex_wake, wait_for_proxy, yield_now,
 };
 pub(crate) use self::paging::map_ram;
+pub(crate) use self::scheduler::{enable_threads, spawn};
 use crate::types::FaultHandler;
 use crate::{layout, tls};
 
