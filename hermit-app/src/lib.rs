@@ -19,7 +19,7 @@
 //! The package's `build.rs` calls `hermit_app_build::link_images()`, and its profiles set
 //! `panic = "abort"`.
 //!
-//! `main` has a stack of 2 MiB. A panic, a
+//! `main` has a stack of 2 MiB, and can start more [threads](thread). On any of them, a panic, a
 //! CPU fault, a stack overflow or an exhausted heap prints its cause and ends the run with
 //! status 1.
 
@@ -40,6 +40,7 @@ mod process;
 mod qemu;
 mod start;
 pub mod sync;
+pub mod thread;
 mod tls;
 mod types;
 
