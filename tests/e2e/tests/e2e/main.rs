@@ -21,6 +21,7 @@ mod qemu;
 mod refusals;
 mod runtime;
 mod service;
+mod threads;
 
 use serde_json::Value;
 
