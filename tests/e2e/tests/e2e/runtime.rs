@@ -8,6 +8,8 @@ use std::time::Instant;
 use harness::*;
 use rustix::process::Signal;
 
+use crate::on_both_devices;
+
 #[test]
 fn arguments_arrive_as_they_were_typed() {
     let words = ["", "two words", "a,b=c", "\"quoted\"", "--flag", "größe\n"];
@@ -39,6 +41,14 @@ fn the_heap_and_the_memory_functions_work_up_to_six_gibibytes() {
         for (request, memory) in [("copies", "32M"), ("heap", "32M"), ("six-gib", "6G")] {
             univerbs!("run @runtime-probe --guest {guest} --memory {memory} -- {request}")
                 .success();
+        }
+    }
+}
+
+on_both_devices! {
+    fn statics_stacks_and_code_can_be_registered(device) {
+        for guest in GUEST_KINDS {
+            univerbs!("run @runtime-probe -d {device} --guest {guest} -- register").success();
         }
     }
 }

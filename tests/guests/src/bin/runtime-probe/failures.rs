@@ -17,9 +17,9 @@ pub fn cause(failure: &str) -> Result<(), &'static str> {
         "write-null" => write_to(0),
         "write-code" => write_to(cause as *const () as usize),
         "write-non-canonical" => write_to(1 << 60),
-        // SAFETY: the fault ends the guest.
+        // SAFETY: the instruction always faults, which ends the guest.
         "invalid-instruction" => unsafe { asm!("ud2") },
-        // SAFETY: as above.
+        // SAFETY: the divisor is zero, so the instruction faults, which ends the guest.
         "divide-by-zero" => unsafe { asm!("div {:e}", in(reg) 0, out("eax") _, out("edx") _) },
         // SAFETY: with an empty interrupt table, the fault resets the machine.
         "triple-fault" => unsafe { asm!("lidt [{}]", "ud2", in(reg) &[0_u8; 10]) },

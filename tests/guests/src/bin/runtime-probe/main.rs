@@ -7,6 +7,7 @@ extern crate alloc;
 
 mod failures;
 mod memory;
+mod registration;
 
 use core::time::Duration;
 
@@ -17,7 +18,7 @@ hermit_app::entry!(main);
 
 fn main() -> Result<u8, &'static str> {
     let mut arguments = hermit_app::args();
-    match arguments.next().ok_or("what shall I do?")? {
+    match arguments.next().ok_or("the first argument must name a check")? {
         "echo" => arguments.for_each(|argument| print!("{argument}\0")),
         "exit" => return arguments.next().and_then(|text| text.parse().ok()).ok_or("no status"),
         "count" => count_on_both_streams(),
@@ -27,6 +28,7 @@ fn main() -> Result<u8, &'static str> {
         "copies" => memory::check_copies(),
         "heap" => memory::check_heap(),
         "six-gib" => memory::check_six_gib(),
+        "register" => registration::check_every_kind().expect("every verb succeeds"),
         failure => failures::cause(failure)?,
     }
     Ok(0)

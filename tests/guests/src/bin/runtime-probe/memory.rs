@@ -81,7 +81,7 @@ pub fn check_six_gib() {
         words[index].write(index);
     }
     for index in probes {
-        // SAFETY: written above.
+        // SAFETY: the loop before this one has written the same indices.
         assert_eq!(unsafe { black_box(&words[index]).assume_init() }, index);
     }
     let top = physical_address(words.as_ptr_range().end.addr() - 1).unwrap();
