@@ -10,7 +10,7 @@ use hermit_app_abi::ConsoleSlot;
 use kernel_verbs::time::Instant;
 
 use crate::types::Fault;
-use crate::{console, heap, layout, machine, tls};
+use crate::{console, constructors, heap, layout, machine, tls};
 
 const FAILURE: u8 = 1;
 /// How long one thread's report of a failure may hold up the others. It can be stuck, for example
@@ -53,8 +53,9 @@ impl<T: Termination, E: Display> Termination for Result<T, E> {
 
 /// Ends the guest with all its threads. `status` becomes the exit status of `univerbs run`.
 ///
-/// No Rust value is dropped.
+/// The destructors of linked C objects run first. No Rust value is dropped.
 pub fn exit(status: u8) -> ! {
+    constructors::run_destructors();
     if FAILING_THREAD.load(SeqCst) != 0 {
         wait_for_report();
         halt(FAILURE);

@@ -30,6 +30,7 @@ extern crate alloc;
 mod alias;
 mod builtins;
 mod console;
+mod constructors;
 mod exit;
 mod heap;
 mod layout;

@@ -4,7 +4,7 @@
 use core::arch::{asm, global_asm};
 
 use crate::exit::{exit, fail, report_fault};
-use crate::{heap, layout, platform, process, qemu};
+use crate::{constructors, heap, layout, platform, process, qemu};
 
 global_asm!(
     include_str!("qemu/boot.s"),
@@ -55,5 +55,7 @@ unsafe extern "C" fn run() -> ! {
     if let Err(error) = platform::attach_to_proxy() {
         fail(format_args!("error: cannot attach to the proxy: {error}"));
     }
+    // SAFETY: this is the only call, and the runtime is ready for whatever they do.
+    unsafe { constructors::run_constructors() };
     exit(hermit_app_main())
 }

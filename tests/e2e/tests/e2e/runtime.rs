@@ -54,6 +54,14 @@ on_both_devices! {
 }
 
 #[test]
+fn a_c_object_has_its_constructors_destructors_and_thread_local_variables() {
+    for guest in GUEST_KINDS {
+        let finished = univerbs!("run @c-probe --guest {guest} --cpus 2").success();
+        assert_eq!(finished.stdout, "1\n2\n3\nmain\n4\n5\n");
+    }
+}
+
+#[test]
 fn every_failure_prints_its_cause_and_gives_status_1() {
     for guest in GUEST_KINDS {
         for (failure, cause) in [
