@@ -5,7 +5,7 @@ use alloc::string::String;
 use kernel_verbs_abi::verbs::{Errno, Opcode, QpState, QpType, WcStatus};
 
 use crate::Buffers;
-use crate::cm::ConnectError;
+use crate::connect_error::ConnectError;
 
 /// The result of a verb.
 pub type Result<T, E = Error> = core::result::Result<T, E>;

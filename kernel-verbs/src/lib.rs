@@ -45,6 +45,7 @@ mod attach;
 mod block_on;
 mod clock;
 pub mod cm;
+mod connect_error;
 mod context;
 mod cq;
 mod device;

@@ -30,43 +30,13 @@ use core::net::SocketAddr;
 use core::time::Duration;
 
 use kernel_verbs_abi::addressing::{CmEventKind, CmListen, CmResolve, ConnParam, Step};
-use kernel_verbs_abi::verbs::{Errno, QpState};
+use kernel_verbs_abi::verbs::QpState;
 
 use self::id::{Id, News};
+pub use crate::connect_error::ConnectError;
 use crate::state::Init;
 use crate::time::Deadline;
 use crate::{Context, Error, QueuePair, RC, Result};
-
-/// Why there is no connection, or none any more. A deadline gives [`Error::TimedOut`].
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum ConnectError {
-    /// Nothing listens at the address.
-    #[error("nothing listens there: start the server first")]
-    NoListener,
-    /// The peer said no, with this private data, padded with zeros. A listener that closes, dies or
-    /// has a full backlog rejects with zeros only.
-    #[error("the peer rejected the connection, or closed its listener")]
-    Rejected(Vec<u8>),
-    /// The connecting side gave up, or died, before it had an answer.
-    #[error("the peer gave up during the handshake")]
-    Abandoned,
-    /// The peer has disconnected, or died.
-    #[error("the peer has disconnected")]
-    Disconnected,
-    /// The address or the route could not be resolved on this device, or nobody answered.
-    #[error("{cause} ({errno}): check the address, and that it belongs to this device's network")]
-    #[non_exhaustive]
-    Unreachable {
-        /// Which of those it was.
-        cause: &'static str,
-        /// The host's reason.
-        errno: Errno,
-    },
-    /// The peer's connection manager refused, with this InfiniBand reason code.
-    #[error("the peer's connection manager refused with reason {0}")]
-    Refused(i32),
-}
 
 /// What one side asks of a connection (`rdma_conn_param`). Start from the default, and change fields.
 #[derive(Clone, Copy, Debug)]
