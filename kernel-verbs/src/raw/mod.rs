@@ -16,6 +16,7 @@
 //! }
 //! ```
 
+pub mod cm;
 mod cq;
 mod memory;
 mod post;
