@@ -327,10 +327,8 @@ wire_struct! {
         pub param: ConnParam,
         /// In the TCP port space: nonzero if the peer has a shared receive queue.
         pub has_srq: u8,
-        /// Nonzero if the identifier has another event.
-        pub more: u8,
         /// Zero.
-        pub reserved: u16,
+        pub reserved: [u8; 3],
     }
 
     /// Looks up the name, IP address, GID or LID in the tail, which is UTF-8.
@@ -375,12 +373,5 @@ impl From<SocketAddr> for SocketAddress {
 impl From<CmEventRecord> for CmEvent {
     fn from(CmEventRecord { kind, status, request, peer, .. }: CmEventRecord) -> Self {
         Self { kind, status, request, peer_ip: peer.ip, peer_port: peer.port, reserved: 0 }
-    }
-}
-
-impl CmEvent {
-    /// The peer's address.
-    pub fn peer(&self) -> SocketAddr {
-        SocketAddr::new(Ipv6Addr::from(self.peer_ip).to_canonical(), self.peer_port)
     }
 }

@@ -84,7 +84,7 @@ fn every_record_has_its_specified_layout() {
         CmJoinMulticast: id send_only group;
         CmLeaveMulticast: id group;
         CmGetEvent: id;
-        CmEventRecord: kind status request peer qp_number qkey address param has_srq more reserved;
+        CmEventRecord: kind status request peer qp_number qkey address param has_srq reserved;
         ResolvePath: port;
         PathRecord: address mtu reserved;
         GidEntry: gid kind;

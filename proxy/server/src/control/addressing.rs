@@ -197,9 +197,9 @@ impl Hypercall<'_> {
         if self.manager().state(id).events.front().is_some_and(|event| event.request.is_some()) {
             self.afford(Usage::OBJECT)?;
         }
-        let events = &mut self.manager().state(id).events;
-        let event = events.pop_front().ok_or_else(|| Error::new(Errno::EAGAIN, ""))?;
-        let mut record = CmEventRecord { more: (!events.is_empty()).into(), ..event.record };
+        let event = self.manager().state(id).events.pop_front();
+        let event = event.ok_or_else(|| Error::new(Errno::EAGAIN, ""))?;
+        let mut record = event.record;
         if let Some(request) = event.request {
             let cookie = self.next_cookie()?;
             self.manager().state(request).cookie = Some(cookie);
