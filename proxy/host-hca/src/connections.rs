@@ -9,6 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
 use rustix::event::epoll;
+use slab::Slab;
 use univerbs_device::*;
 
 use self::id::{Channel, HostEvent, HostId};
@@ -33,7 +34,7 @@ pub struct Id {
 
 impl HostHca {
     fn id(&mut self, id: CmId) -> &mut Id {
-        self.connections.ids.get_mut(id.0).expect("the identifier exists")
+        &mut self.connections.ids[id.index()]
     }
 
     fn is_on_other_device(&mut self, id: CmId) -> bool {
@@ -66,7 +67,7 @@ impl HostHca {
 
     fn insert_id(&mut self, host: HostId, shared: CmIdState) -> CmId {
         let id = Id { host, shared, backlog: 0, is_unanswered: false };
-        let id = CmId(self.connections.ids.insert(id));
+        let id = CmId(self.connections.ids.insert(id) as u32);
         self.id(id).host.set_owner(id);
         id
     }
@@ -120,7 +121,7 @@ impl ConnectionManager for HostHca {
     }
 
     fn destroy_id(&mut self, id: CmId) {
-        if let Some(Id { shared, .. }) = self.connections.ids.remove(id.0) {
+        if let Some(Id { shared, .. }) = self.connections.ids.try_remove(id.index()) {
             shared.into_requests().for_each(|request| self.destroy_id(request));
         }
     }

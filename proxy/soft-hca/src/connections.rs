@@ -57,7 +57,7 @@ impl ConnectionManager for SoftHca {
     fn create_id(&mut self, context: ContextId, space: PortSpace, cookie: Cookie) -> Result<CmId> {
         let guest = *self.contexts.get(context.index()).expect("the context exists");
         let id = Id::new(CmIdState::new(context, space, Some(cookie)), guest);
-        Ok(CmId(self.connections.ids.insert(id)))
+        Ok(self.connections.insert(id))
     }
 
     fn destroy_id(&mut self, id: CmId) {

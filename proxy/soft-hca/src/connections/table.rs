@@ -3,6 +3,7 @@
 
 use std::net::{Ipv6Addr, SocketAddr};
 
+use slab::Slab;
 use univerbs_device::*;
 
 use super::ports::{Binding, Ports};
@@ -128,7 +129,7 @@ impl Id {
 
 #[derive(Default)]
 pub struct Connections {
-    pub(super) ids: Slab<Id>,
+    ids: Slab<Id>,
     pub(super) ports: Ports,
     /// The wake-ups that the call in progress has caused.
     pub(super) wake_ups: Vec<Event>,
@@ -140,7 +141,11 @@ impl Connections {
     }
 
     pub(super) fn id(&mut self, id: CmId) -> &mut Id {
-        self.ids.get_mut(id.0).expect("the identifier exists")
+        &mut self.ids[id.index()]
+    }
+
+    pub(super) fn insert(&mut self, id: Id) -> CmId {
+        CmId(self.ids.insert(id) as u32)
     }
 
     pub(super) fn queue(&mut self, id: CmId, event: QueuedCmEvent) {
@@ -186,7 +191,7 @@ impl Connections {
     pub(super) fn destroy(&mut self, id: CmId) {
         self.release_port(id);
         self.end(id, &[]);
-        let requests = self.ids.remove(id.0).into_iter().flat_map(|own| own.shared.into_requests());
+        let requests = self.ids.remove(id.index()).shared.into_requests();
         requests.for_each(|request| self.destroy(request));
     }
 
@@ -238,7 +243,7 @@ impl Connections {
         };
         let event =
             server.event_for(CmEventKind::CONNECT_REQUEST, 0, Step::CONNECT, param.private_data);
-        let request = Some(CmId(self.ids.insert(server)));
+        let request = Some(self.insert(server));
         self.id(id).peer = request;
         self.queue(listener_id, QueuedCmEvent { request, ..event });
         Ok(())
