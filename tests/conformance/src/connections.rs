@@ -1,13 +1,19 @@
-//! The connection manager.
+//! The connection manager: RC connections through the safe API.
 
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
-use core::net::{Ipv4Addr, Ipv6Addr};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use core::time::Duration;
 
 use kernel_verbs::cm::*;
 use kernel_verbs::*;
 
 use crate::rig::*;
+
+/// The address at which this guest reaches itself.
+pub(crate) fn own_ip(rig: &Rig) -> IpAddr {
+    Ipv6Addr::from(rig.port.gid).to_ipv4_mapped().unwrap_or(Ipv4Addr::LOCALHOST).into()
+}
 
 struct Server<'a> {
     rig: &'a Rig,
@@ -19,19 +25,10 @@ struct Server<'a> {
 type Side = (QueuePair<RC>, Channel);
 
 impl<'a> Server<'a> {
-    /// Listens on a port that no other guest or program has.
     fn new(rig: &'a Rig, backlog: u32) -> Result<Self> {
-        let host = Ipv6Addr::from(rig.port.gid)
-            .to_ipv4_mapped()
-            .unwrap_or(Ipv4Addr::LOCALHOST)
-            .to_string();
-        loop {
-            let port = 10_000 + (time::Instant::now().ticks() % 19_997) as u16;
-            match rig.context.listen(&host, port, backlog) {
-                Err(error) if error.errno() == Some(Errno::EADDRINUSE) => {}
-                listener => return Ok(Self { rig, host, port, listener: Some(listener?) }),
-            }
-        }
+        let host = own_ip(rig).to_string();
+        let listener = rig.context.listen(&host, 0, backlog)?;
+        Ok(Self { rig, host, port: listener.local_addr()?.port(), listener: Some(listener) })
     }
 
     fn call(&self, terms: &Terms<'_>) -> Result<Handshake> {
@@ -40,7 +37,11 @@ impl<'a> Server<'a> {
     }
 
     fn request(&self) -> Result<ConnectRequest> {
-        self.listener.as_ref().expect("it listens").next_request(PATIENCE)
+        self.listener().next_request(PATIENCE)
+    }
+
+    fn listener(&self) -> &Listener {
+        self.listener.as_ref().expect("it listens")
     }
 
     fn accept(&self, request: ConnectRequest, terms: &Terms<'_>) -> Result<Handshake> {
@@ -54,7 +55,7 @@ impl<'a> Server<'a> {
     }
 }
 
-fn padded(data: &[u8], length: usize) -> Vec<u8> {
+pub(crate) fn padded(data: &[u8], length: usize) -> Vec<u8> {
     data.iter().copied().chain(core::iter::repeat(0)).take(length).collect()
 }
 
@@ -103,7 +104,9 @@ tests! {
         let request = server.request()?;
         assert_eq!(request.private_data(), padded(b"may I?", 56));
         request.reject(b"no")?;
-        assert_eq!(failure(calling), ConnectError::Rejected(padded(b"no", 148)));
+        let rejection = failure(calling);
+        assert_eq!(rejection, ConnectError::Rejected(padded(b"no", 148)));
+        assert_eq!(alloc::format!("{rejection:?}"), r#"Rejected(b"no")"#);
     }
 
     fn a_dropped_request_is_rejected(rig) {
@@ -152,5 +155,118 @@ tests! {
         assert!(refused(rig.context.listen("0.0.0.0", 7, 1), Errno::EACCES).contains("--cm-listen"));
         refused(rig.context.listen(&server.host, server.port, 1), Errno::EADDRINUSE);
         assert!(refused(server.call(&Terms::with_data(&[0; 57])), Errno::EINVAL).contains("57 bytes"));
+        let _calling = server.call(&Terms::default())?;
+        let too_long = server.accept(server.request()?, &Terms::with_data(&[0; 197]));
+        assert!(refused(too_long, Errno::EINVAL).contains("197 bytes of private data, and an accept carries 196"));
+    }
+
+    fn a_handshake_can_be_polled_and_survives_it(rig) {
+        let server = Server::new(rig, 1)?;
+        let calling = server.call(&Terms::default())?;
+        let request = server.request()?;
+        assert_eq!([calling.wait(Duration::ZERO), calling.wait(MOMENT)], [const { Err(Error::TimedOut) }; 2]);
+        let answering = server.accept(request, &Terms::default())?;
+        assert_eq!(answering.wait(Duration::ZERO), Err(Error::TimedOut));
+        let [a, b] = [calling, answering].map(|handshake| {
+            handshake.wait(PATIENCE)?;
+            handshake.wait(Duration::ZERO)?;
+            handshake.finish(Duration::ZERO)
+        });
+        assert_eq!([a?.0.query()?.state, b?.0.query()?.state], [QpState::RTS; 2]);
+    }
+
+    fn idle_listeners_handshakes_and_channels_make_no_hypercall(rig) {
+        let server = Server::new(rig, 1)?;
+        let sides = server.connect([Terms::default(); 2])?;
+        let (calling, _request) = (server.call(&Terms::default())?, server.request()?);
+        let look = || {
+            assert_eq!(server.listener().next_request(Duration::ZERO).err(), Some(Error::TimedOut));
+            assert_eq!(calling.wait(MOMENT), Err(Error::TimedOut));
+            assert_eq!((sides[0].1.check(), sides[1].1.check()), (Ok(()), Ok(())));
+        };
+        look();
+        // The events of other identifiers do not disturb them either.
+        let _other = rig.context.resolve(&server.host, server.port, PATIENCE)?;
+        let before = counters().hypercalls;
+        look();
+        assert_eq!(counters().hypercalls, before);
+    }
+
+    fn a_wait_set_names_the_listener_handshake_or_channel_that_has_changed(rig) {
+        let (server, mut set) = (Server::new(rig, 1)?, WaitSet::new()?);
+        let [(_a, to_b), (_b, to_a)] = server.connect([Terms::default(); 2])?;
+        let (calling, request) = (server.call(&Terms::default())?, server.request()?);
+        set.insert(0, server.listener())?;
+        set.insert(1, &calling)?;
+        set.insert(2, &to_a)?;
+        // A source counts as ready until a call has found it empty.
+        let quieten = || assert!(server.listener().next_request(Duration::ZERO).is_err() && to_a.check().is_ok());
+        quieten();
+        assert_eq!((calling.wait(Duration::ZERO), set.wait(MOMENT)), (Err(Error::TimedOut), Err(Error::TimedOut)));
+
+        let _answering = server.accept(request, &Terms::default())?;
+        assert_eq!(set.wait(PATIENCE)?, 1);
+        calling.wait(PATIENCE)?;
+        assert_eq!(set.wait(Duration::ZERO)?, 1);
+        let _connected = calling.finish(Duration::ZERO)?;
+        set.remove(1);
+
+        let _second = server.call(&Terms::default())?;
+        assert_eq!(set.wait(PATIENCE)?, 0);
+        let _request = server.request()?;
+        quieten();
+        drop(to_b);
+        assert_eq!(set.wait(PATIENCE)?, 2);
+        assert_eq!(to_a.check(), Err(ConnectError::Disconnected.into()));
+    }
+
+    fn futures_wake_for_a_request_an_answer_and_an_end(rig) {
+        let (server, executor) = (Server::new(rig, 1)?, Executor::new());
+        let serving = executor.spawn(async {
+            let request = server.listener().next_request_async().await?;
+            let (_qp, channel) = server.accept(request, &Terms::with_data(b"yes"))?.finish_async().await?;
+            channel.wait_for_end_async().await.map(|()| channel.check())
+        });
+        let ending = executor.block_on(PATIENCE, async {
+            // This lets the server's task reach its first wait.
+            time::timer(MOMENT).await?;
+            let (_qp, channel) = server.call(&Terms::default())?.finish_async().await?;
+            assert_eq!(channel.private_data(), padded(b"yes", 196));
+            time::timer(MOMENT).await?;
+            drop(channel);
+            serving.await
+        })??;
+        assert_eq!(ending, Err(ConnectError::Disconnected.into()));
+    }
+
+    fn a_source_and_a_type_of_service_hold_for_the_connection(rig) {
+        let (server, mut options) = (Server::new(rig, 1)?, Options::default());
+        (options.source, options.type_of_service) = (Some((own_ip(rig), 0).into()), Some(0x68));
+        let route = rig.context.resolve_with::<RC>(&server.host, server.port, &options, PATIENCE)?;
+        let (source, destination) = (route.local_addr()?, route.peer());
+        assert!(source.ip() == own_ip(rig) && ![0, server.port].contains(&source.port()), "{source}");
+        assert_eq!(destination, server.listener().local_addr()?);
+
+        let calling = route.connect(rig.new_qp(&config(&rig.a))?, &Terms::default())?;
+        let answering = server.accept(server.request()?, &Terms::default())?;
+        let sides = [calling.finish(PATIENCE)?, answering.finish(PATIENCE)?];
+        for ((qp, channel), ends) in sides.iter().zip([(source, destination), (destination, source)]) {
+            assert_eq!((channel.local_addr()?, channel.peer()), ends);
+            assert_eq!(qp.query()?.address.traffic_class, 0x68);
+        }
+    }
+
+    fn a_listener_at_the_ipv6_wildcard_takes_ipv4_unless_told_not_to(rig) {
+        let (host, mut options) = (own_ip(rig).to_string(), Options::default());
+        let listener = rig.context.listen_with::<RC>("::", 0, 1, &options)?;
+        let server = Server { rig, host: host.clone(), port: listener.local_addr()?.port(), listener: Some(listener) };
+        server.connect([Terms::default(); 2])?;
+        refused(rig.context.listen(&host, server.port, 1), Errno::EADDRINUSE);
+
+        options.af_only = true;
+        let listener = rig.context.listen_with::<RC>("::", 0, 1, &options)?;
+        let server = Server { port: listener.local_addr()?.port(), listener: Some(listener), ..server };
+        assert_eq!(failure(server.call(&Terms::default())), ConnectError::NoListener);
+        rig.context.listen(&host, server.port, 1)?;
     }
 }

@@ -1,7 +1,7 @@
 //! One suite of verbs tests, for every device and every kind of guest. A failure is a panic.
 //!
 //! The guest needs `--cm-listen` and `--cm-connect` for its own address: on RoCE that of its GID,
-//! and otherwise 127.0.0.1.
+//! and otherwise 127.0.0.1. It also needs `--cm-listen ::` and `--cm-connect 239.1.2.3`.
 //!
 //! Each test expects what the InfiniBand specification says. `quirks` lists where rxe does otherwise.
 #![no_std]
@@ -19,6 +19,8 @@ macro_rules! tests {
     };
 }
 
+mod cm_datagrams;
+mod cm_identifiers;
 mod completions;
 mod connections;
 mod datagrams;
@@ -49,6 +51,8 @@ const MODULES: &[&[Test]] = &[
     windows::TESTS,
     lifetimes::TESTS,
     connections::TESTS,
+    cm_identifiers::TESTS,
+    cm_datagrams::TESTS,
 ];
 
 /// What the suite needs from the kernel that it runs on.

@@ -51,7 +51,10 @@ fn address_on(device: &str) -> &'static str {
 
 /// The flags that put a guest on `device`, and let it connect to itself.
 fn granting(device: &str) -> String {
-    format!("-d {device} --cm-listen {0} --cm-connect {0}", address_on(device))
+    format!(
+        "-d {device} --cm-listen {0} --cm-connect {0} --cm-listen :: --cm-connect 239.1.2.3",
+        address_on(device)
+    )
 }
 
 /// Declares a test for soft0, and its twin for rxe.
