@@ -6,7 +6,7 @@ use alloc::format;
 use alloc::vec::Vec;
 use core::ptr::NonNull;
 
-use kernel_verbs_abi::command::{PageRun, RingPlace};
+use kernel_verbs_abi::command::{PageRun, RingLocation};
 use kernel_verbs_abi::mailbox::BODY_BYTES;
 use kernel_verbs_abi::shared::{LINE_BYTES, SharedLines};
 use kernel_verbs_abi::verbs::Errno;
@@ -82,7 +82,7 @@ pub(crate) struct NewRing<const LINES: usize = 0> {
     pub pages: Pages,
     /// Valid only while `pages` lives, so the two are stored together.
     pub memory: RingMemory<SharedLines<LINES>>,
-    pub place: RingPlace,
+    pub place: RingLocation,
     pub runs: Vec<PageRun>,
 }
 
@@ -94,7 +94,7 @@ impl<const LINES: usize> NewRing<LINES> {
         let runs = page_runs(link, verb, pages.start.as_ptr().expose_provenance(), pages.length)?;
         // SAFETY: the pages hold the whole ring, and its owner drops them after its last use.
         let memory = unsafe { RingMemory::at(pages.start, lines) };
-        Ok(Self { pages, memory, place: RingPlace { offset: 0, slots }, runs })
+        Ok(Self { pages, memory, place: RingLocation { offset: 0, slots }, runs })
     }
 }
 

@@ -116,7 +116,7 @@ wire_struct! {
     }
 
     /// Where a zeroed ring lies. The command's tail is its page runs.
-    pub struct RingPlace {
+    pub struct RingLocation {
         /// Its offset in the first page, a multiple of 64.
         pub offset: u32,
         /// Its slots, a power of two.
@@ -143,13 +143,13 @@ wire_struct! {
     /// Opens a context.
     pub struct Open {
         /// Its submission ring.
-        pub ring: RingPlace,
+        pub ring: RingLocation,
     }
 
     /// Gives a context one more submission ring, for as long as it is open.
     pub struct OpenRing {
         /// The ring.
-        pub ring: RingPlace,
+        pub ring: RingLocation,
     }
 
     /// Destroys an object that nothing else uses, or a context with all that is in it.
@@ -221,7 +221,7 @@ wire_struct! {
         /// Entries in the device's queue.
         pub depth: u32,
         /// Its completion ring.
-        pub ring: RingPlace,
+        pub ring: RingLocation,
     }
 
     /// Resizes a completion queue. Unread completions move to the start of the new ring.
@@ -231,7 +231,7 @@ wire_struct! {
         /// Entries in the device's queue.
         pub depth: u32,
         /// Its new completion ring.
-        pub ring: RingPlace,
+        pub ring: RingLocation,
     }
 
     /// From now on, sets a completion queue's ready bit whenever its ring changes.

@@ -33,7 +33,7 @@ macro_rules! records {
 fn every_record_has_its_specified_layout() {
     assert_specified(records! {
         PageRun: address pages;
-        RingPlace: offset slots;
+        RingLocation: offset slots;
         Hello: version probe_address probe_value;
         Open: ring;
         OpenRing: ring;

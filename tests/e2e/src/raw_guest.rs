@@ -220,7 +220,7 @@ impl RawGuest {
     pub fn open(&mut self) -> Result<RawContext, Failure> {
         let ((requests, ring_memory), (results, completion_memory)) =
             (self.ring(1024), self.ring(512));
-        let place = RingPlace { offset: 0, slots: 1024 };
+        let place = RingLocation { offset: 0, slots: 1024 };
         let handle = self.call(Handle::NONE, &Open { ring: place }, &[requests])?;
         let (pd, region) = (self.call(handle, &AllocPd {}, &[])?, self.pages(Self::REGION_BYTES));
         let register = RegisterMemory {

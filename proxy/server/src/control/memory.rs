@@ -1,7 +1,7 @@
 //! Hypercalls that take guest memory: contexts with their rings, domains, regions and windows.
 
 use kernel_verbs_abi::command::{
-    AllocPd, AllocWindow, Keys, Open, OpenRing, PageRun, RegisterMemory, RingPlace,
+    AllocPd, AllocWindow, Keys, Open, OpenRing, PageRun, RegisterMemory, RingLocation,
 };
 use kernel_verbs_abi::shared::LINE_BYTES;
 use kernel_verbs_abi::submission::{MAX_RINGS, MAX_SLOTS, MIN_SLOTS};
@@ -30,7 +30,7 @@ impl Hypercall<'_> {
     /// Maps a ring whose size is within `slots`, and adds what that costs to `usage`.
     pub(super) fn map_ring<T>(
         &self,
-        place: RingPlace,
+        place: RingLocation,
         slots: std::ops::RangeInclusive<u32>,
         slots_per_line: u32,
         usage: &mut Usage,
@@ -49,7 +49,7 @@ impl Hypercall<'_> {
         new_ring(self.guest.ram.map(&range)?, lines).ok_or_else(bad_place)
     }
 
-    fn submission_ring(&self, place: RingPlace, usage: &mut Usage) -> Result<SubmissionRing> {
+    fn submission_ring(&self, place: RingLocation, usage: &mut Usage) -> Result<SubmissionRing> {
         // Every turn looks at every ring.
         if self.guest.schedule.ring_count() >= MAX_RINGS {
             let hint = format!("a guest has at most {MAX_RINGS} submission rings");

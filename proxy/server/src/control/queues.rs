@@ -3,7 +3,7 @@
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::{
     AttachMulticast, CreateAh, CreateCq, CreateQp, CreateSrq, CreatedQp, DetachMulticast,
-    Membership, ModifyQp, ResizeCq, RingPlace, WatchCq,
+    Membership, ModifyQp, ResizeCq, RingLocation, WatchCq,
 };
 use kernel_verbs_abi::completion::{MAX_SLOTS, SLOTS_PER_LINE};
 use kernel_verbs_abi::mailbox::ready_bit;
@@ -25,7 +25,7 @@ impl Hypercall<'_> {
     fn completion_ring(
         &self,
         depth: u32,
-        place: RingPlace,
+        place: RingLocation,
         usage: &mut Usage,
     ) -> Result<CompletionRing> {
         at_most("the depth", depth, "max_cqe", self.host.limits.max_cqe)?;

@@ -114,7 +114,7 @@ impl Session<'_> {
         let [pd, cq, qp, srq] =
             [Kind::PD, Kind::CQ, Kind::QP, Kind::SRQ].map(|kind| self.pick(kind));
         let (small, address) = (self.dice.u32(1..40), self.context.address);
-        let (ring, page) = (RingPlace { offset: 0, slots: 32 }, [self.guest.pages(4096)]);
+        let (ring, page) = (RingLocation { offset: 0, slots: 32 }, [self.guest.pages(4096)]);
         let membership =
             Membership { qp, gid: Gid([0xff; 16]), lid: 0xc000 + small as u16 % 2, reserved: 0 };
         match self.dice.u8(..16) {
