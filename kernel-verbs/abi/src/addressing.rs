@@ -1,4 +1,8 @@
 //! The records of the hypercalls that work by address: the connection manager and the path cache.
+//!
+//! The connection manager follows librdmacm. An *identifier* (`rdma_cm_id`) is its counterpart of a
+//! socket. No call waits: what takes time ends with an event, which the proxy queues at the identifier.
+//! *Private data* is the few bytes that a message of the handshake carries for the peer's application.
 
 use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 
@@ -22,6 +26,7 @@ pub const UDP_QKEY: u32 = 0x0123_4567;
 
 wire_enum! {
     /// A set of ports, and the transport that it serves (`rdma_port_space`).
+    #[doc(alias = "rdma_port_space")]
     pub struct PortSpace(u32) {
         /// Connections between RC queue pairs.
         TCP = 0x106, "TCP";
@@ -46,6 +51,7 @@ wire_enum! {
 
 wire_enum! {
     /// What has happened to an identifier (`rdma_cm_event_type`).
+    #[doc(alias = "rdma_cm_event_type")]
     pub struct CmEventKind(u32) {
         ADDRESS_RESOLVED = 0, "address resolved";
         ADDRESS_ERROR = 1, "the address leads to no RDMA device";
@@ -128,6 +134,7 @@ wire_struct! {
     }
 
     /// Asks what a connection's queue pair needs in order to enter a state.
+    #[doc(alias = "rdma_init_qp_attr")]
     pub struct CmQpAttr {
         /// The connection.
         pub id: Handle,
@@ -144,10 +151,11 @@ wire_struct! {
     }
 
     /// What one side asks of a connection (`rdma_conn_param`).
+    #[doc(alias = "rdma_conn_param")]
     pub struct ConnParam {
         /// The peer's outstanding READs and atomics.
         pub responder_resources: u8,
-        /// Our own.
+        /// Our own outstanding READs and atomics.
         pub initiator_depth: u8,
         /// Both sides' retries after a timeout. Only the connecting side's counts.
         pub retry_count: u8,
@@ -167,8 +175,9 @@ wire_struct! {
         pub param: ConnParam,
     }
 
-    /// The short form of [`CmGetEvent`], for [`CmResolve`] and [`CmListen`]. It resolves the route
-    /// in place of reporting `ADDRESS_RESOLVED`, and skips the kinds after `DEVICE_REMOVAL`.
+    /// Takes the oldest event of an identifier that [`CmResolve`] or [`CmListen`] created. Unlike
+    /// [`CmGetEvent`], it goes on to resolve the route in place of reporting `ADDRESS_RESOLVED`, and
+    /// it skips the kinds after `DEVICE_REMOVAL`.
     pub struct CmNextEvent {
         /// The connection or listener.
         pub id: Handle,
@@ -201,18 +210,21 @@ wire_struct! {
     }
 
     /// Asks for the address of the granted host that the tail names, in UTF-8.
+    #[doc(alias = "rdma_getaddrinfo")]
     pub struct CmGetAddrInfo {
         /// Nonzero for an address to listen at, and zero for one to connect to.
         pub passive: u32,
     }
 
     /// Creates an identifier, which is the connection manager's counterpart of a socket.
+    #[doc(alias = "rdma_create_id")]
     pub struct CmCreateId {
         /// Its port space.
         pub port_space: PortSpace,
     }
 
     /// Gives an identifier its local address.
+    #[doc(alias = "rdma_bind_addr")]
     pub struct CmBindAddr {
         /// The identifier.
         pub id: Handle,
@@ -221,6 +233,7 @@ wire_struct! {
     }
 
     /// Starts to find the local port that leads to a destination. An event follows.
+    #[doc(alias = "rdma_resolve_addr")]
     pub struct CmResolveAddr {
         /// The identifier.
         pub id: Handle,
@@ -231,6 +244,7 @@ wire_struct! {
     }
 
     /// Starts to find the path to a resolved address. An event follows.
+    #[doc(alias = "rdma_resolve_route")]
     pub struct CmResolveRoute {
         /// The identifier.
         pub id: Handle,
@@ -239,6 +253,7 @@ wire_struct! {
     }
 
     /// Makes an identifier listen. One that is not bound gets 0.0.0.0 and a free port.
+    #[doc(alias = "rdma_listen")]
     pub struct CmListenOn {
         /// The identifier.
         pub id: Handle,
@@ -258,11 +273,11 @@ wire_struct! {
         pub port_space: PortSpace,
         /// Its own address.
         pub local: SocketAddress,
-        /// The peer's.
+        /// The peer's address.
         pub peer: SocketAddress,
         /// The local GID.
         pub sgid: Gid,
-        /// The peer's.
+        /// The peer's GID.
         pub dgid: Gid,
         /// The partition's key.
         pub pkey: u16,
@@ -273,6 +288,7 @@ wire_struct! {
     }
 
     /// Sets an option of an identifier.
+    #[doc(alias = "rdma_set_option")]
     pub struct CmSetOption {
         /// The identifier.
         pub id: Handle,
@@ -283,6 +299,7 @@ wire_struct! {
     }
 
     /// Starts to join a multicast group. An event follows, with the group's GID and LID.
+    #[doc(alias = "rdma_join_multicast")]
     pub struct CmJoinMulticast {
         /// An identifier of the UDP port space that is bound or resolved.
         pub id: Handle,
@@ -293,6 +310,7 @@ wire_struct! {
     }
 
     /// Leaves a multicast group, and discards the events about it that have not been taken.
+    #[doc(alias = "rdma_leave_multicast")]
     pub struct CmLeaveMulticast {
         /// The identifier that joined.
         pub id: Handle,
@@ -301,6 +319,7 @@ wire_struct! {
     }
 
     /// Takes the oldest event of an identifier, or fails with `EAGAIN`.
+    #[doc(alias = "rdma_get_cm_event")]
     pub struct CmGetEvent {
         /// The identifier.
         pub id: Handle,
@@ -308,6 +327,7 @@ wire_struct! {
 
     /// The answer to [`CmGetEvent`] (`rdma_cm_event`). The reply's tail is its private data, padded
     /// with zeros.
+    #[doc(alias = "rdma_cm_event")]
     pub struct CmEventRecord {
         /// What happened.
         pub kind: CmEventKind,
@@ -323,7 +343,8 @@ wire_struct! {
         pub qkey: u32,
         /// In the UDP port space: the way to that queue pair.
         pub address: AddressAttr,
-        /// In the TCP port space: what the peer asks for, with the two depths as we should set them.
+        /// In the TCP port space: what the peer asks for. The two READ depths are swapped, so that
+        /// they are the values for our own queue pair.
         pub param: ConnParam,
         /// In the TCP port space: nonzero if the peer has a shared receive queue.
         pub has_srq: u8,

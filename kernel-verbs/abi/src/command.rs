@@ -1,4 +1,8 @@
-//! The hypercalls. A body is one of these records, then a tail from the next multiple of 8 bytes.
+//! The hypercalls, by which a guest asks the proxy for everything but posts and polls.
+//!
+//! Each has a number, a record for its command and a record for its reply. What has no fixed length,
+//! such as a list of pages or a name, follows the record from the next multiple of 8 bytes, and is
+//! called the *tail*. The record and the tail together are the *body* in the mailbox.
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -9,7 +13,7 @@ use crate::verbs::{
     QpCapacity, QpType, SrqAttr,
 };
 
-/// The most sockets that a guest can be granted.
+/// The most streams that a guest can have. A *stream* is a TCP socket that the launcher grants it.
 pub const MAX_STREAMS: usize = 64;
 /// The most bytes that one hypercall moves on a stream.
 pub const MAX_STREAM_BYTES: usize = 16 << 10;
@@ -136,17 +140,19 @@ wire_struct! {
     /// Reads the host's monotonic clock, in nanoseconds.
     pub struct ReadClock {}
 
-    /// Only does what every hypercall does: takes the context's requests, and fills the completion
-    /// rings. It is the post and the poll of the hypercall data path.
+    /// Makes the proxy take the posted requests and fill the completion rings, as any hypercall
+    /// does, and nothing else. On the hypercall data path it follows each post and precedes each poll.
     pub struct Drain {}
 
     /// Opens a context.
+    #[doc(alias = "ibv_open_device")]
     pub struct Open {
         /// Its submission ring.
         pub ring: RingLocation,
     }
 
-    /// Gives a context one more submission ring, for as long as it is open.
+    /// Gives a context one more submission ring, so that its threads need not share one. The ring
+    /// lasts until the context is destroyed.
     pub struct OpenRing {
         /// The ring.
         pub ring: RingLocation,
@@ -161,15 +167,18 @@ wire_struct! {
     }
 
     /// Asks for the device's identity and limits.
+    #[doc(alias = "ibv_query_device")]
     pub struct QueryDevice {}
 
     /// Asks for a port's state.
+    #[doc(alias = "ibv_query_port")]
     pub struct QueryPort {
         /// The port, from 1.
         pub port: u32,
     }
 
     /// Asks for an entry of a port's GID table.
+    #[doc(alias = "ibv_query_gid")]
     pub struct QueryGid {
         /// The port, from 1.
         pub port: u32,
@@ -178,6 +187,7 @@ wire_struct! {
     }
 
     /// Asks for an entry of a port's P_Key table.
+    #[doc(alias = "ibv_query_pkey")]
     pub struct QueryPkey {
         /// The port, from 1.
         pub port: u32,
@@ -186,9 +196,11 @@ wire_struct! {
     }
 
     /// Allocates a protection domain.
+    #[doc(alias = "ibv_alloc_pd")]
     pub struct AllocPd {}
 
     /// Registers memory. The tail is its page runs.
+    #[doc(alias = "ibv_reg_mr")]
     pub struct RegisterMemory {
         /// Its guest-virtual address, by which requests and peers name it.
         pub address: u64,
@@ -211,12 +223,14 @@ wire_struct! {
     }
 
     /// Allocates a type 2 memory window.
+    #[doc(alias = "ibv_alloc_mw")]
     pub struct AllocWindow {
         /// Its protection domain.
         pub pd: Handle,
     }
 
     /// Creates a completion queue.
+    #[doc(alias = "ibv_create_cq")]
     pub struct CreateCq {
         /// Entries in the device's queue.
         pub depth: u32,
@@ -225,6 +239,7 @@ wire_struct! {
     }
 
     /// Resizes a completion queue. Unread completions move to the start of the new ring.
+    #[doc(alias = "ibv_resize_cq")]
     pub struct ResizeCq {
         /// The queue.
         pub cq: Handle,
@@ -234,13 +249,14 @@ wire_struct! {
         pub ring: RingLocation,
     }
 
-    /// From now on, sets a completion queue's ready bit whenever its ring changes.
+    /// Asks the proxy to set a completion queue's [ready bit](crate::ready) whenever its ring changes.
     pub struct WatchCq {
         /// The queue.
         pub cq: Handle,
     }
 
     /// Creates a queue pair, in the reset state.
+    #[doc(alias = "ibv_create_qp")]
     pub struct CreateQp {
         /// Its protection domain.
         pub pd: Handle,
@@ -267,6 +283,7 @@ wire_struct! {
     }
 
     /// Changes a queue pair's state or attributes.
+    #[doc(alias = "ibv_modify_qp")]
     pub struct ModifyQp {
         /// The queue pair.
         pub qp: Handle,
@@ -277,12 +294,14 @@ wire_struct! {
     }
 
     /// Asks for a queue pair's state and attributes.
+    #[doc(alias = "ibv_query_qp")]
     pub struct QueryQp {
         /// The queue pair.
         pub qp: Handle,
     }
 
     /// Creates a shared receive queue.
+    #[doc(alias = "ibv_create_srq")]
     pub struct CreateSrq {
         /// Its protection domain.
         pub pd: Handle,
@@ -293,6 +312,7 @@ wire_struct! {
     }
 
     /// Arms the limit event of a shared receive queue.
+    #[doc(alias = "ibv_modify_srq")]
     pub struct SetSrqLimit {
         /// The queue.
         pub srq: Handle,
@@ -301,12 +321,14 @@ wire_struct! {
     }
 
     /// Asks for a shared receive queue's sizes and limit.
+    #[doc(alias = "ibv_query_srq")]
     pub struct QuerySrq {
         /// The queue.
         pub srq: Handle,
     }
 
     /// Creates an address handle.
+    #[doc(alias = "ibv_create_ah")]
     pub struct CreateAh {
         /// Its protection domain.
         pub pd: Handle,
@@ -314,7 +336,7 @@ wire_struct! {
         pub address: AddressAttr,
     }
 
-    /// A UD queue pair's place in a multicast group.
+    /// A UD queue pair and a multicast group.
     pub struct Membership {
         /// The queue pair.
         pub qp: Handle,
@@ -326,22 +348,26 @@ wire_struct! {
         pub reserved: u16,
     }
 
-    /// Joins a multicast group.
+    /// Attaches a queue pair to a multicast group.
+    #[doc(alias = "ibv_attach_mcast")]
     pub struct AttachMulticast {
-        /// Who joins what.
+        /// The queue pair and the group.
         pub membership: Membership,
     }
 
-    /// Leaves a multicast group.
+    /// Detaches a queue pair from a multicast group.
+    #[doc(alias = "ibv_detach_mcast")]
     pub struct DetachMulticast {
-        /// Who leaves what.
+        /// The queue pair and the group.
         pub membership: Membership,
     }
 
     /// Takes the context's oldest asynchronous event, or fails with `EAGAIN`.
+    #[doc(alias = "ibv_get_async_event")]
     pub struct NextEvent {}
 
     /// An asynchronous event.
+    #[doc(alias = "ibv_async_event")]
     pub struct Event {
         /// What happened.
         pub kind: EventKind,

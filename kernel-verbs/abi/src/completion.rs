@@ -1,4 +1,7 @@
-//! The completion ring of one CQ. A slot is four words, so two share a cache line.
+//! The completion ring, which carries one CQ's work completions from the proxy to the guest.
+//!
+//! A slot has four words, so two share a cache line. Its first byte is a *stamp* that counts the laps
+//! around the ring, by which the guest tells a new completion from an old one.
 
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -131,7 +134,7 @@ impl<M: Lines> Producer<M> {
         Self { order: order(&memory), memory, produced: 0, consumed: 0 }
     }
 
-    /// Free slots. The guest's index is read only if none are known.
+    /// How many slots are known to be free. It reads the guest's count only when that is zero.
     #[inline(always)]
     pub fn room(&mut self) -> Result<u64, BadIndex> {
         let slots = 1 << self.order;

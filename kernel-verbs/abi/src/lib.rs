@@ -1,9 +1,15 @@
-//! The contract between a guest and the proxy. `docs/abi.md` specifies it in prose.
+//! The contract between a guest and the proxy, the host process that drives the device for it.
+//! `docs/abi.md` specifies the same contract for guests in other languages.
 //!
-//! | module | what it fixes |
+//! The two sides share memory. Control verbs are *hypercalls*: the guest writes a command into the
+//! mailbox, and waits for the reply. Work requests and completions go through rings in the guest's
+//! RAM, which the other side polls. Only a side that has gone to sleep needs a signal. The guest gives
+//! it by writing a device register, the *doorbell*, and the proxy by an interrupt.
+//!
+//! | module | what it defines |
 //! |---|---|
 //! | [`verbs`] | the vocabulary of verbs: attributes, flags, completions, events |
-//! | [`mailbox`] | the shared page: version, status, and one hypercall at a time |
+//! | [`mailbox`] | the host's shared memory: version, status, and one hypercall at a time |
 //! | [`command`], [`addressing`] | the hypercalls and their replies |
 //! | [`submission`], [`completion`] | the rings of the data path |
 //! | [`sleep`] | how a side goes to sleep without losing a wake-up |
@@ -36,11 +42,14 @@ pub const VERSION: u32 = 1;
 /// The oldest version that a proxy built from this crate still serves.
 pub const OLDEST_VERSION: u32 = 1;
 
-/// The granule of page runs, in bytes.
+/// The size of the pages in which a guest describes its memory to the proxy.
 pub const PAGE_BYTES: u64 = 4096;
 
 wire_struct! {
-    /// Names an object of one context: a table index and a generation. Zero names nothing.
+    /// The number by which a guest names an object of one context. Zero names nothing.
+    ///
+    /// It holds an index into the proxy's table, and a generation that changes when the entry is
+    /// reused, so that the handle of a destroyed object is refused.
     #[derive(Hash, PartialOrd, Ord)]
     pub struct Handle {
         /// Opaque to the guest.

@@ -1,4 +1,5 @@
-//! Shapes that every type on the wire shares: any bit pattern is valid, and there is no padding.
+//! Macros that declare the types which cross the boundary. The other side may send any bytes, so
+//! every bit pattern of such a type is valid, and none has padding that could leak memory.
 
 /// An enumeration in which unknown values stay representable. Each value has a phrase for people.
 macro_rules! wire_enum {

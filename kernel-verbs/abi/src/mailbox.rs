@@ -1,6 +1,8 @@
-//! The mailbox: the one piece of shared memory that the host supplies.
+//! The mailbox, through which a guest makes hypercalls and learns the proxy's state.
 //!
-//! It holds the host's greeting and status, both sides' sleep words, and one hypercall at a time.
+//! It is the only shared memory that the host supplies; the rings lie in the guest's own RAM. It holds
+//! the host's greeting and status, the words in which each side announces its [sleep](crate::sleep),
+//! the [ready bits](crate::ready), and one hypercall at a time.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -27,7 +29,8 @@ pub const POLLING_NOTICE: Duration = Duration::from_micros(100);
 /// How many ready bits there are. A set bit hints that one of the sources that share it has changed.
 pub const READY_BITS: u32 = 1 << 14;
 
-// Even lines only, because processors fetch lines in pairs. Line 12, and 32 to 63, are `ready`'s.
+// Even lines only, because processors fetch lines in pairs. The ready bits take line 12, and the
+// lines 32 to 63.
 const GREETING_LINE: u64 = 0;
 const STATUS_LINE: u64 = 2;
 const PROXY_SLEEP_LINE: u64 = 4;
@@ -67,10 +70,10 @@ pub struct Greeting {
     pub data_path: DataPath,
 }
 
-/// The head of a hypercall.
+/// What describes a hypercall, apart from its body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {
-    /// Differs from that of the call before. The first is not zero.
+    /// Tells this call from the one before, and matches it to its reply. The first is not zero.
     pub sequence: u64,
     /// What is asked.
     pub verb: Verb,
@@ -85,7 +88,7 @@ pub struct Call {
 pub struct Mailbox(SharedLines<MAILBOX_LINES>);
 
 impl Mailbox {
-    /// Views `lines`.
+    /// The mailbox that lies in `lines`.
     pub fn new(lines: SharedLines<MAILBOX_LINES>) -> Self {
         Self(lines)
     }
@@ -139,7 +142,7 @@ impl Mailbox {
         &self.0.line(STATUS_LINE)[1]
     }
 
-    /// Rises when an event is queued or a stream becomes ready.
+    /// A count of *notices*: it rises when an event is queued or a stream becomes ready.
     pub fn notices(&self) -> &AtomicU64 {
         &self.0.line(STATUS_LINE)[2]
     }
@@ -168,10 +171,11 @@ impl Mailbox {
         &self.0.line(PROXY_SLEEP_LINE)[0]
     }
 
-    /// Nonzero while the proxy promises to poll the rings for at least [`POLLING_NOTICE`] more.
+    /// Lets a guest skip the fence and the doorbell after a post.
     ///
-    /// A guest that reads this after a post needs neither the fence nor the doorbell: its store
-    /// leaves the processor long before the proxy stops looking.
+    /// While it is nonzero, the proxy promises to poll the rings for at least [`POLLING_NOTICE`]
+    /// more. A guest that reads it as nonzero after a post is therefore done: its store leaves the
+    /// processor long before the proxy stops looking.
     #[inline(always)]
     pub fn proxy_polls(&self) -> &AtomicU64 {
         &self.0.line(PROXY_SLEEP_LINE)[1]
@@ -183,7 +187,8 @@ impl Mailbox {
         &self.0.line(GUEST_SLEEP_LINE)[0]
     }
 
-    /// Rises when the guest has emptied a completion ring that has a backlog.
+    /// The guest raises this after making room in a completion ring that was full, so that the
+    /// proxy fetches the completions that still wait in the device.
     #[inline(always)]
     pub fn backlog_requests(&self) -> &AtomicU64 {
         &self.0.line(CALL_LINE)[3]

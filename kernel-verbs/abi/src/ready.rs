@@ -1,8 +1,12 @@
 //! The ready bits, which tell a guest where to look so that it need not scan its objects.
 //!
-//! The proxy sets a source's bit after each change, and tells the guest only if the bit was clear.
-//! The guest clears a bit when it wants to hear of the next change, and then looks at the source.
-//! So a queue that its thread is busy polling disturbs no sleeper. Several sources may share a bit.
+//! Each *source* of events, such as a completion queue or a listener, maps to one bit, and several may
+//! share it. The proxy sets the bit after each change. The bit stays set until the guest clears it,
+//! which it does when it wants to hear of the next change; it then looks at the source.
+//!
+//! A *summary* has one bit for each word of ready bits, so that a guest finds the changed words at a
+//! glance. The proxy updates the summary, and wakes the guest, only if the ready bit was clear. So a
+//! queue that one thread is busy polling does not keep waking another that sleeps.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{self, AcqRel, Acquire, Relaxed};

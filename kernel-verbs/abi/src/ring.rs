@@ -1,8 +1,12 @@
-//! What the two kinds of ring share.
+//! What the submission and completion rings have in common.
 //!
-//! A slot's first word starts with a stamp that changes on every lap, so a consumer finds work by
-//! looking at the slot itself: one cache line crosses cores per entry, and no shared index does.
-//! The consumer's index is read only when the producer's cached room runs out.
+//! A ring is an array of slots that a producer fills in order, starting again at the first after the
+//! last. The first byte of a slot is its *stamp*: the number of the lap on which it was written. A
+//! consumer knows which lap it is on, so it finds new work by looking at the next slot alone. That
+//! moves one cache line between cores for each entry, where a shared index would move two.
+//!
+//! The consumer also publishes how many slots it has taken. The producer reads that count only when
+//! it has used up the room that it knew of.
 
 use core::sync::atomic::Ordering::{Acquire, Release};
 

@@ -35,7 +35,7 @@ impl Word for AtomicU64 {
     #[inline(always)]
     fn full_fence() {
         // The compiler's own fence is a locked instruction, for which TCG calls a helper.
-        // SAFETY: it changes no register and no memory.
+        // SAFETY: every x86-64 processor has `mfence`, and it changes no register and no memory.
         unsafe { core::arch::asm!("mfence", options(nostack, preserves_flags)) };
     }
 }
@@ -46,7 +46,7 @@ pub trait Lines: Copy {
     type Word: Word;
     /// The kind of the lines before a ring's slots.
     type Control: Lines<Word = Self::Word> + core::fmt::Debug;
-    /// The logarithm of their number.
+    /// The base 2 logarithm of their number.
     fn order(&self) -> u32;
     /// How many lines there are.
     #[inline(always)]
@@ -68,7 +68,7 @@ pub struct SharedLines<const COUNT: usize = 0> {
 
 // SAFETY: the memory is reached only through atomics, and `new`'s caller keeps it mapped.
 unsafe impl<const COUNT: usize> Send for SharedLines<COUNT> {}
-// SAFETY: as for `Send`.
+// SAFETY: a shared reference gives out only atomics, which any number of threads may use at once.
 unsafe impl<const COUNT: usize> Sync for SharedLines<COUNT> {}
 
 impl<const COUNT: usize> SharedLines<COUNT> {
@@ -107,7 +107,8 @@ impl<const COUNT: usize> crate::RingMemory<SharedLines<COUNT>> {
     /// # Safety
     /// As for [`SharedLines::new`], for the whole ring.
     pub unsafe fn at(start: NonNull<u8>, lines: usize) -> Self {
-        // SAFETY: both parts lie inside the range that the caller vouches for.
+        // SAFETY: the caller keeps the whole ring mapped, both parts lie inside it, and both start
+        // a multiple of 8 bytes after `start`.
         unsafe {
             Self {
                 control: SharedLines::new(start, CONTROL_LINES),
@@ -117,11 +118,11 @@ impl<const COUNT: usize> crate::RingMemory<SharedLines<COUNT>> {
     }
 }
 
-/// The little-endian word that up to 8 `bytes` begin.
+/// The first 8 of `bytes` as a little-endian word, padded with zeros if there are fewer.
 #[inline(always)]
 pub(crate) fn word_from(bytes: &[u8]) -> u64 {
     let length = bytes.len();
-    // Pieces that overlap take the place of a loop.
+    // Two loads that may overlap cover any shorter length without a loop.
     if let Some(whole) = bytes.first_chunk() {
         u64::from_le_bytes(*whole)
     } else if let (Some(low), Some(high)) = (bytes.first_chunk(), bytes.last_chunk()) {

@@ -12,7 +12,8 @@ use crate::shared::Word;
 wire_flags! {
     /// What a sleeper wants to be woken for, and what a waker has done.
     pub struct Activity(u64) {
-        /// A command, a request or room for a backlog, towards the proxy; a reply, towards the guest.
+        /// For the guest, the reply to a hypercall. For the proxy, any work: a hypercall, a request,
+        /// or room in a completion ring that was full.
         const CALL = 1;
         /// Any completion.
         const COMPLETION = 1 << 1;
@@ -22,13 +23,14 @@ wire_flags! {
         const MEMORY = 1 << 3;
         /// The proxy freed submission slots.
         const ROOM = 1 << 4;
-        /// The mailbox's count of notices rose.
+        /// An event was queued, or a stream became ready.
         const NOTICE = 1 << 5;
         /// The proxy set the ready bit of a watched completion queue.
         const READY = 1 << 6;
     }
 }
 
+/// Above the activities, a sleep word counts the sleeps, so that a waker can signal once for each.
 const EPOCH_SHIFT: u32 = 16;
 
 /// The side that sleeps.

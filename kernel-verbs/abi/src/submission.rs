@@ -1,7 +1,10 @@
-//! The submission ring: a context's sends and receives, in program order.
+//! The submission ring, which carries a guest's sends and receives to the proxy in the order of
+//! their posting.
 //!
-//! A request fills one 64-byte slot with four words of head and four of payload. A longer payload
-//! goes on in the next slots, seven words each, after their stamps.
+//! A request starts in one 64-byte slot, with a head of four words and the first four words of its
+//! payload. The first byte of every slot is a *stamp* that counts the laps around the ring, by which
+//! the proxy tells a new slot from an old one. A longer payload goes on in the next slots, each of which
+//! has one word for its stamp and seven for the payload.
 
 use core::cell::Cell;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -40,14 +43,14 @@ pub struct Head {
     pub opcode: Opcode,
     /// Options, in five bits.
     pub flags: SendFlags,
-    /// Inline bytes, or else scatter/gather entries, in 14 bits.
+    /// The number of inline bytes, or else of scatter/gather entries, in 14 bits.
     pub count: u32,
     /// The QP or shared receive queue.
     pub queue: Handle,
-    /// Comes back in the completion.
+    /// The `wr_id`, which comes back in the completion.
     pub id: u64,
-    /// The remote address; on UD the address handle with the QP number above it; for a bind the
-    /// window's start.
+    /// The remote address. On UD it holds the address handle (low half) and the remote QP number
+    /// (high half), and for a bind it is the window's start.
     pub target: u64,
     /// The remote key; on UD the Q_Key; for a bind the new key.
     pub key: u32,
@@ -56,8 +59,10 @@ pub struct Head {
 }
 
 impl Head {
-    /// Words of operands before the list: compare or addend, then swap, for an atomic; the window
-    /// with the region above it, then the length, for a bind.
+    /// How many words of operands come first in the payload.
+    ///
+    /// An atomic has the value to compare or add, and then the value to swap in. A bind has the
+    /// handles of the window (low half) and the region (high half), and then the length.
     #[inline(always)]
     pub fn operand_words(&self) -> usize {
         if self.opcode.is_atomic() || self.opcode == Opcode::BIND_WINDOW { 2 } else { 0 }
@@ -114,22 +119,23 @@ pub fn decode_sge([address, rest]: [u64; 2]) -> Sge {
     Sge { address, length: rest as u32, lkey: (rest >> 32) as u32 }
 }
 
-const NOTHING_STAGED: u64 = u64::MAX;
+const NONE_STAGED: u64 = u64::MAX;
 
 /// The guest's end.
 pub struct Producer<M: Lines> {
     memory: RingMemory<M>,
     position: Cell<u64>,
     room_ends: Cell<u64>,
-    /// The position and the first word of the first staged request: storing it publishes them all.
-    withheld: (Cell<u64>, Cell<u64>),
+    /// The position and the first word of the oldest request that is staged but not published. The
+    /// proxy cannot get past that slot until the word is stored, so one store publishes a whole list.
+    first_staged: (Cell<u64>, Cell<u64>),
 }
 
 impl<M: Lines> Producer<M> {
     /// Starts on zeroed `memory`.
     pub fn new(memory: RingMemory<M>) -> Self {
         let (position, room_ends) = (Cell::new(0), Cell::new(memory.slots.count()));
-        Self { memory, position, room_ends, withheld: (NOTHING_STAGED.into(), 0.into()) }
+        Self { memory, position, room_ends, first_staged: (NONE_STAGED.into(), 0.into()) }
     }
 
     /// Whether `slots` more are free.
@@ -151,7 +157,8 @@ impl<M: Lines> Producer<M> {
         self.write(head, fill, false);
     }
 
-    /// As [`stage`](Self::stage). With `at_once` it publishes too.
+    /// Writes a request as [`stage`](Self::stage) does. With `at_once` it also publishes it, and all
+    /// that were staged before it.
     #[inline(always)]
     pub fn write(&self, head: &Head, fill: impl FnOnce(&mut Payload<M>), at_once: bool) {
         let (slots, position) = (self.memory.slots, self.position.get());
@@ -162,12 +169,12 @@ impl<M: Lines> Producer<M> {
         line[3].store(u64::from(head.key) | u64::from(head.immediate) << 32, Relaxed);
         let mut payload = Payload { slots, position, next: HEAD_WORDS };
         fill(&mut payload);
-        let follows_staged = self.withheld.0.get() != NOTHING_STAGED;
+        let follows_staged = self.first_staged.0.get() != NONE_STAGED;
         if follows_staged || at_once {
             line[0].store(first, Release);
         } else {
-            self.withheld.0.set(position);
-            self.withheld.1.set(first);
+            self.first_staged.0.set(position);
+            self.first_staged.1.set(first);
         }
         self.position.set(payload.position + 1);
         if follows_staged && at_once {
@@ -179,11 +186,11 @@ impl<M: Lines> Producer<M> {
     /// Shows the proxy all staged requests at once. Returns whether there were any.
     #[inline(always)]
     pub fn publish(&self) -> bool {
-        let position = self.withheld.0.replace(NOTHING_STAGED);
-        if position != NOTHING_STAGED {
-            self.memory.slots.line(position)[0].store(self.withheld.1.get(), Release);
+        let position = self.first_staged.0.replace(NONE_STAGED);
+        if position != NONE_STAGED {
+            self.memory.slots.line(position)[0].store(self.first_staged.1.get(), Release);
         }
-        position != NOTHING_STAGED
+        position != NONE_STAGED
     }
 }
 
@@ -231,14 +238,14 @@ impl<M: Lines> Payload<M> {
 /// A slot that no correct guest writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Malformed {
-    /// A stamp of neither this lap nor the last.
+    /// The slot's stamp is neither that of this lap nor that of the lap before.
     Stamp {
         /// What the slot held.
         found: u8,
         /// This lap's stamp.
         expected: u8,
     },
-    /// A payload of this many words, over [`MAX_PAYLOAD_WORDS`].
+    /// The payload has this many words, which is more than [`MAX_PAYLOAD_WORDS`].
     Length(usize),
 }
 

@@ -21,6 +21,7 @@ pub const MULTICAST_QPN: u32 = 0xff_ffff;
     zerocopy::Immutable,
 )]
 #[repr(transparent)]
+#[doc(alias = "ibv_gid")]
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
@@ -56,6 +57,7 @@ impl fmt::Debug for Gid {
 
 wire_enum! {
     /// The protocol that a GID table entry speaks (`ibv_gid_type`).
+    #[doc(alias = "ibv_gid_type")]
     pub struct GidKind(u32) {
         INFINIBAND = 0, "InfiniBand";
         ROCE_V1 = 1, "RoCE v1";
@@ -65,6 +67,7 @@ wire_enum! {
 
 wire_struct! {
     /// One entry of a port's GID table (`ibv_gid_entry`).
+    #[doc(alias = "ibv_gid_entry")]
     pub struct GidEntry {
         /// The address. All zeros in an unused entry.
         pub gid: Gid,
@@ -73,6 +76,7 @@ wire_struct! {
     }
 
     /// The way to a remote port (`ibv_ah_attr`).
+    #[doc(alias = "ibv_ah_attr")]
     pub struct AddressAttr {
         /// The destination GID, if `is_global`.
         pub dgid: Gid,

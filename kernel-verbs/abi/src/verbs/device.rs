@@ -31,6 +31,7 @@ wire_enum! {
 
 wire_enum! {
     /// A path MTU (`ibv_mtu`).
+    #[doc(alias = "ibv_mtu")]
     pub struct Mtu(u8) {
         B256 = 1, "256";
         B512 = 2, "512";
@@ -57,6 +58,7 @@ impl Mtu {
 
 wire_enum! {
     /// The logical state of a port (`ibv_port_state`).
+    #[doc(alias = "ibv_port_state")]
     pub struct PortState(u8) {
         DOWN = 1, "down";
         INIT = 2, "initializing";
@@ -81,7 +83,8 @@ wire_flags! {
         const ATOMICS = 1;
         /// Type 2 memory windows, with local and remote invalidation.
         const MEMORY_WINDOWS = 1 << 1;
-        /// A peer's write or atomic wakes a guest that watches memory. Without it the guest naps.
+        /// A peer's WRITE or atomic wakes a guest that waits for its memory to change. Without this
+        /// such a guest has to wake by a timer and look.
         const WAKES_MEMORY_WATCHERS = 1 << 2;
         /// The last byte of a message becomes visible after all the others.
         const LAST_BYTE_LAST = 1 << 3;
@@ -92,6 +95,7 @@ wire_flags! {
 
 wire_struct! {
     /// A device's identity and limits (`ibv_device_attr`), lowered to the guest's quotas.
+    #[doc(alias = "ibv_device_attr")]
     pub struct DeviceAttr {
         /// The name, padded with zeros. See [`DeviceAttr::name`].
         pub name: [u8; 64],
@@ -148,6 +152,7 @@ wire_struct! {
     }
 
     /// The state of one port (`ibv_port_attr`).
+    #[doc(alias = "ibv_port_attr")]
     pub struct PortAttr {
         /// The largest message, in bytes.
         pub max_message_size: u32,

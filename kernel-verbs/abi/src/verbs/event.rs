@@ -2,6 +2,7 @@
 
 wire_enum! {
     /// What happened (`ibv_event_type`).
+    #[doc(alias = "ibv_event_type")]
     pub struct EventKind(u32) {
         CQ_ERROR = 0, "CQ overrun or error";
         QP_FATAL = 1, "QP fatal error";

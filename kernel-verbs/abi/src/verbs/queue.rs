@@ -4,6 +4,7 @@ use super::{AddressAttr, Mtu};
 
 wire_flags! {
     /// What may be done to memory, or through a QP (`ibv_access_flags`).
+    #[doc(alias = "ibv_access_flags")]
     pub struct Access(u32) {
         /// The device may write: receives, READ results and atomic results.
         const LOCAL_WRITE = 1;
@@ -25,6 +26,7 @@ impl Access {
 
 wire_enum! {
     /// A transport (`ibv_qp_type`).
+    #[doc(alias = "ibv_qp_type")]
     pub struct QpType(u8) {
         RC = 2, "RC";
         UC = 3, "UC";
@@ -34,6 +36,7 @@ wire_enum! {
 
 wire_enum! {
     /// The state of a queue pair (`ibv_qp_state`).
+    #[doc(alias = "ibv_qp_state")]
     pub struct QpState(u8) {
         RESET = 0, "reset";
         INIT = 1, "init";
@@ -61,6 +64,7 @@ impl QpState {
 
 wire_flags! {
     /// The fields of a [`QpAttr`] that a modification sets (`ibv_qp_attr_mask`).
+    #[doc(alias = "ibv_qp_attr_mask")]
     pub struct QpAttrMask(u32) {
         /// `state`.
         const STATE = 1;
@@ -103,6 +107,7 @@ wire_flags! {
 
 wire_struct! {
     /// The sizes of a QP's queues (`ibv_qp_cap`).
+    #[doc(alias = "ibv_qp_cap")]
     pub struct QpCapacity {
         /// Outstanding sends.
         pub max_send_wr: u32,
@@ -117,6 +122,7 @@ wire_struct! {
     }
 
     /// The changeable attributes of a QP (`ibv_qp_attr`).
+    #[doc(alias = "ibv_qp_attr")]
     pub struct QpAttr {
         /// The way to the connected peer.
         pub address: AddressAttr,
@@ -161,6 +167,7 @@ wire_struct! {
     }
 
     /// The sizes and limit of a shared receive queue (`ibv_srq_attr`).
+    #[doc(alias = "ibv_srq_attr")]
     pub struct SrqAttr {
         /// Outstanding receives.
         pub max_wr: u32,

@@ -7,16 +7,27 @@ pub const GRH_BYTES: usize = 40;
 
 wire_enum! {
     /// The operation of a request on a send queue (`ibv_wr_opcode`).
+    #[doc(alias = "ibv_wr_opcode")]
     pub struct Opcode(u8) {
+        #[doc(alias = "IBV_WR_RDMA_WRITE")]
         WRITE = 0, "WRITE";
+        #[doc(alias = "IBV_WR_RDMA_WRITE_WITH_IMM")]
         WRITE_WITH_IMMEDIATE = 1, "WRITE with immediate";
+        #[doc(alias = "IBV_WR_SEND")]
         SEND = 2, "SEND";
+        #[doc(alias = "IBV_WR_SEND_WITH_IMM")]
         SEND_WITH_IMMEDIATE = 3, "SEND with immediate";
+        #[doc(alias = "IBV_WR_RDMA_READ")]
         READ = 4, "READ";
+        #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
         COMPARE_SWAP = 5, "compare-and-swap";
+        #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
         FETCH_ADD = 6, "fetch-and-add";
+        #[doc(alias = "IBV_WR_LOCAL_INV")]
         LOCAL_INVALIDATE = 7, "local invalidate";
+        #[doc(alias = "IBV_WR_BIND_MW")]
         BIND_WINDOW = 8, "bind window";
+        #[doc(alias = "IBV_WR_SEND_WITH_INV")]
         SEND_WITH_INVALIDATE = 9, "SEND with invalidate";
     }
 }
@@ -53,43 +64,67 @@ impl Opcode {
 
 wire_flags! {
     /// Options of a request on a send queue (`ibv_send_flags`).
+    #[doc(alias = "ibv_send_flags")]
     pub struct SendFlags(u8) {
         /// Start only after earlier READs and atomics have finished.
+        #[doc(alias = "IBV_SEND_FENCE")]
         const FENCE = 1;
         /// Give a completion on success too.
+        #[doc(alias = "IBV_SEND_SIGNALED")]
         const SIGNALLED = 1 << 1;
         /// Wake a receiver that waits for solicited completions.
+        #[doc(alias = "IBV_SEND_SOLICITED")]
         const SOLICITED = 1 << 2;
         /// Copy the data at the post.
+        #[doc(alias = "IBV_SEND_INLINE")]
         const INLINE = 1 << 3;
     }
 }
 
 wire_enum! {
     /// The outcome of a work request (`ibv_wc_status`).
+    #[doc(alias = "ibv_wc_status")]
     pub struct WcStatus(u8) {
+        #[doc(alias = "IBV_WC_SUCCESS")]
         SUCCESS = 0, "success";
+        #[doc(alias = "IBV_WC_LOC_LEN_ERR")]
         LOCAL_LENGTH_ERROR = 1, "local length error";
+        #[doc(alias = "IBV_WC_LOC_QP_OP_ERR")]
         LOCAL_QP_OPERATION_ERROR = 2, "local QP operation error";
+        #[doc(alias = "IBV_WC_LOC_PROT_ERR")]
         LOCAL_PROTECTION_ERROR = 4, "local protection error";
+        #[doc(alias = "IBV_WC_WR_FLUSH_ERR")]
         FLUSHED = 5, "flushed";
+        #[doc(alias = "IBV_WC_MW_BIND_ERR")]
         WINDOW_BIND_ERROR = 6, "memory window bind error";
+        #[doc(alias = "IBV_WC_BAD_RESP_ERR")]
         BAD_RESPONSE = 7, "bad response";
+        #[doc(alias = "IBV_WC_LOC_ACCESS_ERR")]
         LOCAL_ACCESS_ERROR = 8, "local access error";
+        #[doc(alias = "IBV_WC_REM_INV_REQ_ERR")]
         REMOTE_INVALID_REQUEST = 9, "remote invalid request";
+        #[doc(alias = "IBV_WC_REM_ACCESS_ERR")]
         REMOTE_ACCESS_ERROR = 10, "remote access error";
+        #[doc(alias = "IBV_WC_REM_OP_ERR")]
         REMOTE_OPERATION_ERROR = 11, "remote operation error";
+        #[doc(alias = "IBV_WC_RETRY_EXC_ERR")]
         RETRY_EXCEEDED = 12, "transport retries exceeded";
+        #[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
         RNR_RETRY_EXCEEDED = 13, "receiver-not-ready retries exceeded";
+        #[doc(alias = "IBV_WC_REM_ABORT_ERR")]
         REMOTE_ABORTED = 16, "aborted by the peer";
+        #[doc(alias = "IBV_WC_FATAL_ERR")]
         FATAL_ERROR = 19, "fatal error";
+        #[doc(alias = "IBV_WC_RESP_TIMEOUT_ERR")]
         RESPONSE_TIMEOUT = 20, "response timeout";
+        #[doc(alias = "IBV_WC_GENERAL_ERR")]
         GENERAL_ERROR = 21, "general error";
     }
 }
 
 wire_enum! {
     /// The operation that completed (`ibv_wc_opcode`).
+    #[doc(alias = "ibv_wc_opcode")]
     pub struct WcOpcode(u8) {
         SEND = 0, "SEND";
         WRITE = 1, "WRITE";
@@ -105,6 +140,7 @@ wire_enum! {
 
 wire_flags! {
     /// Facts about a completed receive (`ibv_wc_flags`).
+    #[doc(alias = "ibv_wc_flags")]
     pub struct WcFlags(u8) {
         /// The first 40 bytes of the buffer hold a GRH.
         const GRH = 1;
@@ -119,6 +155,7 @@ wire_flags! {
 
 wire_struct! {
     /// One piece of local memory (`ibv_sge`).
+    #[doc(alias = "ibv_sge")]
     pub struct Sge {
         /// The guest's own virtual address.
         pub address: u64,
@@ -133,6 +170,7 @@ wire_struct! {
 ///
 /// On failure only `id`, `status`, `vendor_error` and `qp_number` mean anything.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[doc(alias = "ibv_wc")]
 pub struct WorkCompletion {
     /// The request's identifier.
     pub id: u64,

@@ -51,7 +51,8 @@ pub struct Event {
     pub private_data: Vec<u8>,
     /// The peer's queue pair.
     pub qp_number: u32,
-    /// In the TCP port space: what the peer asks for, with the two depths as we should set them.
+    /// In the TCP port space: what the peer asks for. The two READ depths are swapped, so that they
+    /// are the values for our own queue pair.
     pub param: ConnParam,
     /// In the TCP port space: whether the peer has a shared receive queue.
     pub has_srq: bool,
