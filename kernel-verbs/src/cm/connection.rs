@@ -9,11 +9,11 @@ use kernel_verbs_abi::verbs::{Errno, QpAttr, QpAttrMask, QpState};
 use super::endpoint::Endpoint;
 use super::options::Terms;
 use super::setup::{ConnectRequest, Route};
+use crate::clock::Deadline;
 use crate::pollable::{Pollable, Probe};
 use crate::qp::SHORT_RNR_TIMER;
 use crate::raw::cm::{CmEventKind, Event};
 use crate::state::Init;
-use crate::clock::Deadline;
 use crate::{Error, QueuePair, RC, Result};
 
 /// When a step fails because the peer has left, the event that says so may come this much later.

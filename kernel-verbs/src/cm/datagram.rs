@@ -8,9 +8,9 @@ use kernel_verbs_abi::verbs::AddressAttr;
 use super::endpoint::Endpoint;
 use super::options::Options;
 use super::setup::{ConnectRequest, Route, resolve_address};
+use crate::clock::Deadline;
 use crate::pollable::{Pollable, Probe};
 use crate::raw::cm::{CmEventKind, ConnParam, Event, get_addr_info};
-use crate::clock::Deadline;
 use crate::{Context, QueuePair, Result, UD};
 
 /// All that a datagram needs in order to reach a server or a group.

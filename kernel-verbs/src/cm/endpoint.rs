@@ -5,11 +5,11 @@ use core::net::{Ipv4Addr, SocketAddr};
 
 use kernel_verbs_abi::verbs::Errno;
 
+use crate::clock::Deadline;
 use crate::connect_error::ConnectError;
 use crate::mutex::Mutex;
 use crate::pollable::Probe;
 use crate::raw::cm::{CmEventKind, Event, Id, RejectReason, SidrStatus};
-use crate::clock::Deadline;
 use crate::{Error, Result};
 
 /// Stands in where a device gives no address.

@@ -7,9 +7,9 @@ use core::time::Duration;
 
 use super::endpoint::{Endpoint, NO_ADDRESS};
 use super::options::{Addressable, Options};
+use crate::clock::Deadline;
 use crate::pollable::{Pollable, Probe};
 use crate::raw::cm::{CmEventKind, Event, get_addr_info};
-use crate::clock::Deadline;
 use crate::{Context, RC, Result};
 
 /// How long the host tries to resolve an address, and then a route.

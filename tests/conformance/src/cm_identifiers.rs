@@ -4,7 +4,7 @@ use core::net::SocketAddr;
 use core::time::Duration;
 
 use kernel_verbs::raw::cm::*;
-use kernel_verbs::{Errno, Error, QpState, QpType, Result, counters, raw};
+use kernel_verbs::{Errno, Error, QpState, QpType, Result, WaitSet, counters, raw};
 
 use crate::connections::{own_ip, padded};
 use crate::rig::*;
@@ -83,6 +83,41 @@ tests! {
         assert_eq!(server.get_event(PATIENCE)?.kind, CmEventKind::DISCONNECTED);
         server.disconnect()?;
         assert_eq!(client.get_event(PATIENCE)?.kind, CmEventKind::DISCONNECTED);
+    }
+
+    fn a_client_may_reject_the_response_and_cannot_disconnect_early(rig) {
+        let channel = EventChannel::create(&rig.context)?;
+        let (listener, client) = (new_id(rig, Some(&channel))?, new_id(rig, Some(&channel))?);
+        let (address, client_qp, server_qp) = (bind(rig, &listener)?, new_qp(rig)?, new_qp(rig)?);
+        listener.listen(1)?;
+        resolve(&channel, &client, address)?;
+        client.connect(Some(&client_qp), ConnParam::default(), &[])?;
+        let server = expect(&channel, &listener, CmEventKind::CONNECT_REQUEST).request.expect("an identifier");
+        make_ready(&server, &server_qp)?;
+        server.accept(&server_qp, ConnParam::default(), &[])?;
+        expect(&channel, &client, CmEventKind::CONNECT_RESPONSE);
+
+        client.disconnect()?;
+        server.disconnect()?;
+        stays_quiet(&channel);
+        client.reject(b"not you")?;
+        let event = expect(&channel, &server, CmEventKind::REJECTED);
+        assert_eq!((RejectReason(event.status), event.private_data), (RejectReason::BY_THE_PEER, padded(b"not you", 148)));
+    }
+
+    fn a_wait_set_reports_a_channel_when_one_of_its_identifiers_has_an_event(rig) {
+        let (channel, mut set) = (EventChannel::create(&rig.context)?, WaitSet::new()?);
+        let id = new_id(rig, Some(&channel))?;
+        set.insert(7, &channel)?;
+        for (round, kind) in [CmEventKind::ADDRESS_RESOLVED, CmEventKind::ROUTE_RESOLVED].into_iter().enumerate() {
+            stays_quiet(&channel);
+            assert_eq!(set.wait(MOMENT), Err(Error::TimedOut));
+            match round {
+                0 => id.resolve_addr(None, (own_ip(rig), 7).into(), PATIENCE)?,
+                _ => id.resolve_route(PATIENCE)?,
+            }
+            assert_eq!((set.wait(PATIENCE)?, channel.get_event(Duration::ZERO)?.kind), (7, kind));
+        }
     }
 
     fn an_identifier_takes_its_events_along_when_it_migrates(rig) {

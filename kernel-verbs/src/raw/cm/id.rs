@@ -14,13 +14,13 @@ use kernel_verbs_abi::mailbox::ready_bit;
 use kernel_verbs_abi::verbs::{AddressAttr, Errno, Gid, QpAttr, QpAttrMask, QpState};
 
 use super::members::Members;
+use crate::clock::Deadline;
 use crate::mutex::Mutex;
 use crate::object::Object;
 use crate::pollable::{Pollable, Probe};
 use crate::raw::QueuePair;
 use crate::readiness::Readiness;
 use crate::sleepers::Dispatch;
-use crate::clock::Deadline;
 use crate::{Context, Error, Result};
 
 /// The address of `host`: a name or an address that `--cm-listen` granted if `passive`, and otherwise
@@ -296,7 +296,8 @@ impl Id {
         self.step(Step::ACCEPT, Some(qp), param, private_data)
     }
 
-    /// Rejects the request, with up to 148 bytes, or 136 in the UDP port space.
+    /// Rejects the request, with up to 148 bytes, or 136 in the UDP port space. A client may also
+    /// reject a `CONNECT_RESPONSE`.
     #[doc(alias = "rdma_reject")]
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
         self.step(Step::REJECT, None, ConnParam::default(), private_data)
@@ -308,7 +309,8 @@ impl Id {
         self.step(Step::ESTABLISH, None, ConnParam::default(), &[])
     }
 
-    /// Disconnects. Both ends get `DISCONNECTED`, and their queue pairs stay as they are.
+    /// Disconnects. Both ends should call it, and both get `DISCONNECTED`. Their queue pairs stay as
+    /// they are. It does nothing during the handshake.
     #[doc(alias = "rdma_disconnect")]
     pub fn disconnect(&self) -> Result<()> {
         self.step(Step::DISCONNECT, None, ConnParam::default(), &[])

@@ -177,12 +177,23 @@ impl Connections {
             }
             // Linux cannot tell that the client of a UDP request has left, and answers it all the same.
             (Step::ACCEPT, State::Requested, None) => own.state = State::Ended,
-            (Step::REJECT, State::Requested, _) => self.end(id, param.private_data),
+            (Step::REJECT, State::Requested | State::Responded, _) => {
+                self.end(id, param.private_data)
+            }
             (Step::DISCONNECT, State::Established, _) => {
                 self.end(id, &[]);
                 self.advance(id, State::Ended, CmEventKind::DISCONNECTED);
             }
-            (Step::DISCONNECT, State::Ended, _) => {}
+            // Linux reports success, and sends nothing, if a connection is not or no longer established.
+            (
+                Step::DISCONNECT,
+                State::Connecting
+                | State::Responded
+                | State::Requested
+                | State::Accepting
+                | State::Ended,
+                _,
+            ) => {}
             _ => return Err(own.cannot(step)),
         }
         Ok(())
