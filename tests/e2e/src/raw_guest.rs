@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::ptr::{self, NonNull};
@@ -93,6 +94,8 @@ impl RawGuest {
 
     /// The name under which it may listen at the loopback address, and connect to it.
     pub const HOST: &str = "here";
+    /// A multicast group that it may join.
+    pub const GROUP: IpAddr = IpAddr::V4(Ipv4Addr::new(239, 0, 0, 1));
 
     /// Attaches to the proxy at `socket`, without the handshake.
     pub fn attach(socket: &str, name: &str) -> Self {
@@ -109,7 +112,8 @@ impl RawGuest {
             port: None,
             listens,
         };
-        spec.grants = [true, false].map(grant).into();
+        let group = Grant { name: Self::GROUP.to_string(), ip: Self::GROUP, ..grant(false) };
+        spec.grants = vec![grant(true), grant(false), group];
         let attachment = Connection::open(socket.as_ref())
             .and_then(|proxy| proxy.attach(spec))
             .expect("the proxy lives");

@@ -38,6 +38,16 @@ on_both_devices! {
         assert_eq!(receiver.finish().success().stdout, sender.stdout);
     }
 
+    fn no_order_of_calls_hurts_the_proxy(device) {
+        let (service, address) = (Service::start(&format!("-d {device}")), address_on(device));
+        let grants = format!("--cm-listen {address} --cm-connect {address} --cm-connect 239.1.2.7");
+        let kinds = univerbs!("run @cm-probe --guest process --proxy {} {grants} -- random {address} 239.1.2.7 100", service.socket).success().stdout;
+        for kind in ["UNREACHABLE", "REJECTED", "ESTABLISHED", "DISCONNECTED", "MULTICAST_JOIN"] {
+            assert!(kinds.contains(kind), "no round got as far as {kind}: {kinds}");
+        }
+        assert_eq!(service.holdings()[2], 0);
+    }
+
     fn identifiers_and_groups_count_against_the_quota(device) {
         let (service, address) = (Service::start(&format!("-d {device} --max-objects 4")), address_on(device));
         let flags = format!("--proxy {} --cm-listen {address} --cm-connect 239.0.0.1 --cm-connect 239.0.0.2", service.socket);

@@ -1,6 +1,8 @@
 //! Seeded sessions of nearly right hypercalls and slots, against a proxy with overflow checks.
 //! `UNIVERBS_FUZZ_SESSIONS` makes the run longer.
 
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
@@ -25,7 +27,8 @@ struct Tally {
     slots: u64,
     successes: u64,
     detached: u64,
-    connection_requests: u64,
+    /// The kinds of connection event that were taken.
+    cm_events: BTreeSet<CmEventKind>,
 }
 
 struct Session<'a> {
@@ -90,14 +93,15 @@ impl Session<'_> {
         match self.guest.exchange(verb, self.context.handle, &body, body.len() as u64) {
             Ok(reply) => {
                 self.tally.answered += 1;
-                if let (Verb::CM_NEXT_EVENT, Ok((event, _))) =
+                // Both kinds of event record start with the same three fields.
+                if let (Verb::CM_NEXT_EVENT | Verb::CM_GET_EVENT, Ok((event, _))) =
                     (verb, CmEvent::read_from_prefix(&reply))
                 {
                     self.objects.extend(
                         (event.request != Handle::NONE)
                             .then_some((ObjectKind::CM_ID, event.request)),
                     );
-                    self.tally.connection_requests += u64::from(event.request != Handle::NONE);
+                    self.tally.cm_events.insert(event.kind);
                 }
                 self.objects
                     .extend(creates.zip(Handle::read_from_prefix(&reply).ok().map(|read| read.0)));
@@ -191,7 +195,10 @@ impl Session<'_> {
             (self.pick(ObjectKind::CM_ID), self.pick(ObjectKind::QP), self.dice.u16(1..3));
         let (step, state) =
             (Step(self.dice.choice([1, 1, 2, 2, 3, 4, 4, 5]).unwrap()), self.dice.u32(1..4));
-        match self.dice.u8(..20) {
+        let address = SocketAddr::from(([127, 0, 0, 1], self.dice.u16(..3))).into();
+        let group = SocketAddr::new(RawGuest::GROUP, 0).into();
+        let (small, timeout_ms) = (self.dice.u32(..2), 1);
+        match self.dice.u8(..40) {
             0 => self.call_with_name(
                 CmListen { backlog: 2, port, reserved: 0 },
                 Some(ObjectKind::CM_ID),
@@ -199,7 +206,24 @@ impl Session<'_> {
             1 => self.call_with_name(CmResolve { port }, Some(ObjectKind::CM_ID)),
             2 => self.call_with_name(ResolvePath { port: 1 }, None),
             3 => self.call(CmQpAttr { id, state }, &[], None),
-            4..10 => self.call(CmNextEvent { id }, &[], None),
+            4 => self.call_with_name(CmGetAddrInfo { passive: small }, None),
+            5 => {
+                let port_space = self.dice.choice([PortSpace::TCP, PortSpace::UDP]).unwrap();
+                self.call(CmCreateId { port_space }, &[], Some(ObjectKind::CM_ID))
+            }
+            6 => self.call(CmQueryId { id }, &[], None),
+            7 => {
+                let option = CmOption(self.dice.u32(..4));
+                self.call(CmSetOption { id, option, value: small }, &[], None)
+            }
+            8..10 => self.call(CmBindAddr { id, address }, &[], None),
+            10..12 => self.call(CmListenOn { id, backlog: small }, &[], None),
+            12..14 => self.call(CmResolveAddr { id, timeout_ms, address }, &[], None),
+            14..16 => self.call(CmResolveRoute { id, timeout_ms }, &[], None),
+            16 => self.call(CmJoinMulticast { id, send_only: small, group }, &[], None),
+            17 => self.call(CmLeaveMulticast { id, group }, &[], None),
+            18..23 => self.call(CmNextEvent { id }, &[], None),
+            23..28 => self.call(CmGetEvent { id }, &[], None),
             _ => self.call(CmStep { id, step, qp, param: ConnParam::default() }, &[], None),
         }
     }
@@ -334,6 +358,10 @@ fn no_session_makes_the_proxy_panic_hang_or_leak() {
     assert!(
         [tally.answered, tally.refused, tally.successes].iter().all(|&count| count > sessions)
             && tally.detached > 0
-            && tally.connection_requests > 0
     );
+    for kind in
+        [CmEventKind::CONNECT_REQUEST, CmEventKind::UNREACHABLE, CmEventKind::MULTICAST_JOIN]
+    {
+        assert!(tally.cm_events.contains(&kind), "no session got as far as {kind:?}");
+    }
 }

@@ -3,19 +3,21 @@
 //! - `udaddy|ucmatose server|client HOST PORT` stands in for one end of that stock program.
 //! - `mckey send|receive GROUP SOURCE` does the same for `mckey`.
 //! - `raw CALL...` makes calls on identifiers, and prints the outcome of each.
+//! - `random ADDRESS GROUP ROUNDS` makes calls in seeded random orders, and prints the kinds of event.
 
 #![no_std]
 #![no_main]
 
 extern crate alloc;
 
+use alloc::collections::BTreeSet;
 use alloc::vec::Vec;
-use core::net::SocketAddr;
+use core::net::{IpAddr, SocketAddr};
 use core::time::Duration;
 
 use hermit_app::println;
 use kernel_verbs::cm::{Options, Terms, UDP_QKEY};
-use kernel_verbs::raw::cm::{Id, PortSpace};
+use kernel_verbs::raw::cm::{CmEventKind, CmOption, ConnParam, EventChannel, Id, PortSpace};
 use kernel_verbs::time::Deadline;
 use kernel_verbs::*;
 
@@ -30,6 +32,15 @@ fn main() -> Result<()> {
     let context = Context::open()?;
     match hermit_app::args().collect::<Vec<_>>()[..] {
         ["raw", ref calls @ ..] => raw_calls(&context, calls),
+        ["random", address, group, rounds] => {
+            let [ip, group] = [address, group].map(|ip| ip.parse().expect("an address"));
+            let mut kinds = BTreeSet::new();
+            for seed in 0..rounds.parse().expect("a count") {
+                kinds.extend(random_calls(&context, ip, group, seed)?);
+            }
+            println!("{kinds:?}");
+            Ok(())
+        }
         ["mckey", role, group, source] => mckey(&context, role == "send", group, source),
         [program, role, host, port] => {
             let (pd, cq) = (context.alloc_pd()?, context.create_cq(64)?);
@@ -184,4 +195,74 @@ fn raw_calls(context: &Context, calls: &[&str]) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Starts a listener and a client, and makes any call on any identifier. After an event it mostly
+/// makes the call that is due, so that the random ones meet every state.
+fn random_calls(
+    context: &Context,
+    ip: IpAddr,
+    group: IpAddr,
+    seed: u64,
+) -> Result<Vec<CmEventKind>> {
+    let (mut rng, channel) = (fastrand::Rng::with_seed(seed), EventChannel::create(context)?);
+    let (space, transport) = match seed % 2 {
+        0 => (PortSpace::TCP, QpType::RC),
+        _ => (PortSpace::UDP, QpType::UD),
+    };
+    let (pd, cq) = (context.alloc_pd()?, raw::CompletionQueue::create(context, 4)?);
+    let capacity = QpCapacity { max_send_wr: 1, max_recv_wr: 1, ..QpCapacity::default() };
+    let new_qp = || raw::QueuePair::create(&pd, &raw::QpInit::new(transport, &cq, capacity));
+    // Linux takes two connections from one QP number for a stale one.
+    let qps = [new_qp()?, new_qp()?];
+    let create = || Id::create(context, Some(&channel), space);
+    let (mut ids, mut kinds) = (alloc::vec![create()?, create()?], Vec::new());
+    ids[0].bind_addr((ip, 0).into())?;
+    ids[0].listen(2)?;
+    let address = ids[0].addresses()?.local.expect("it is bound");
+    ids[1].resolve_addr(None, address, TIMEOUT)?;
+
+    for _ in 0..40 {
+        let (mut index, mut call) = (rng.usize(..ids.len()), rng.u8(..16));
+        match channel.get_event(Duration::from_millis(1)) {
+            Ok(event) => {
+                kinds.push(event.kind);
+                let subject = event.request.as_ref().map_or(event.id, Id::handle);
+                ids.extend(event.request);
+                index =
+                    ids.iter().position(|id| id.handle() == subject).expect("it is one of ours");
+                call = match event.kind {
+                    _ if rng.u8(..5) == 0 => call,
+                    CmEventKind::ADDRESS_RESOLVED => 0,
+                    CmEventKind::ROUTE_RESOLVED => 1,
+                    CmEventKind::CONNECT_REQUEST => 2,
+                    CmEventKind::CONNECT_RESPONSE => 3,
+                    _ => call,
+                };
+            }
+            Err(Error::TimedOut) => {}
+            Err(error) => return Err(error),
+        }
+        let id = &ids[index];
+        let outcome = match call {
+            0 => id.resolve_route(TIMEOUT),
+            1 => id.connect(Some(&qps[0]), ConnParam::default(), b"connect"),
+            2 => id.accept(&qps[1], ConnParam::default(), b"accept"),
+            3 => id.establish(),
+            4 => id.reject(b"reject"),
+            5 => id.disconnect(),
+            6 => id.bind_addr((ip, 0).into()),
+            7 => id.listen(1),
+            8 | 9 => id.resolve_addr(None, address, TIMEOUT),
+            10 => id.init_qp_attr(QpState(rng.u8(1..4))).and(id.addresses()).map(drop),
+            11 => id.set_option(CmOption(rng.u32(..4)), rng.u32(..2)),
+            12 => id.join_multicast(group, rng.bool()),
+            13 => id.leave_multicast(group),
+            14 => create().map(|id| ids.push(id)),
+            _ => create().map(|id| ids[index] = id),
+        };
+        // A refusal is fine, and the loss of the device is not.
+        outcome.or_else(|error| error.errno().map(drop).ok_or(error))?;
+    }
+    Ok(kinds)
 }
