@@ -4,6 +4,7 @@ use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::{NextEvent, ObjectKind};
 use kernel_verbs_abi::verbs::EventKind;
 
+use crate::pollable::{Pollable, Probe};
 use crate::time::Deadline;
 use crate::{Context, Result};
 
@@ -35,11 +36,20 @@ pub enum Subject {
 
 impl Context {
     /// The oldest asynchronous event. With a deadline of zero it only looks.
+    #[doc(alias = "ibv_get_async_event")]
     pub fn next_event(&self, deadline: impl Into<Deadline>) -> Result<AsyncEvent> {
-        let deadline = deadline.into().instant();
+        self.0.events.asynchronous.wait(deadline.into(), || self.fetch_event())
+    }
+
+    /// The oldest asynchronous event, as a future. Dropping the future loses nothing.
+    pub async fn next_event_async(&self) -> Result<AsyncEvent> {
+        self.0.events.asynchronous.next(|| self.fetch_event()).await
+    }
+
+    /// Fails with `EAGAIN` if there is none. The events of a destroyed QP are skipped.
+    fn fetch_event(&self) -> Result<AsyncEvent> {
         loop {
-            let event =
-                self.link().retry_on_notice(deadline.into(), || self.call(&NextEvent {}))?;
+            let event = self.call(&NextEvent {})?;
             let subject = match event.subject {
                 ObjectKind::PORT => Subject::Port(event.object as u8),
                 ObjectKind::CQ => Subject::Cq(event.object),
@@ -54,5 +64,11 @@ impl Context {
             };
             return Ok(AsyncEvent { kind: event.kind, subject });
         }
+    }
+}
+
+impl Pollable for Context {
+    fn probe(&self) -> Result<Probe> {
+        Ok(self.0.events.asynchronous.probe())
     }
 }

@@ -101,6 +101,6 @@ pub use port::Port;
 pub use qp::{Batch, Connection, QpConfig, QueuePair, RC, UC, UD, state, transport};
 pub use request::{Request, operation};
 pub use srq::SharedReceiveQueue;
-pub use stream::Stream;
+pub use stream::{Stream, StreamListener};
 pub use wait::Wake;
 pub use wait_set::WaitSet;

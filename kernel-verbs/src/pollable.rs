@@ -17,6 +17,7 @@ use crate::reactor::{STOP_BIT, Subscription, Trigger};
 /// | a [`Context`](crate::Context) | it has an asynchronous event |
 /// | a listener, handshake or channel of [`cm`](crate::cm) | it has a request, an answer or an end |
 /// | a [`Stream`](crate::Stream) | a read would not wait |
+/// | a [`StreamListener`](crate::StreamListener) | a peer is waiting |
 /// | an [`Instant`] | it has passed |
 /// | [`StopRequest`] | the user has pressed Ctrl-C |
 ///
@@ -28,7 +29,7 @@ pub trait Pollable {
     fn probe(&self) -> Result<Probe>;
 
     /// Ends when the source is ready, and takes nothing from it. It fails if the device is lost.
-    fn ready(&self) -> impl Future<Output = Result<()>> + Send
+    fn ready(&self) -> impl Future<Output = Result<()>> + Send + use<Self>
     where
         Self: Sized,
     {
