@@ -118,7 +118,10 @@ impl Reactor {
     }
 
     pub fn wake_all(&self) {
-        let woken = self.table.lock().take(..FIRST_TIMER, |_| true);
+        let mut table = self.table.lock();
+        let woken = table.take(.., |_| true);
+        self.update_next_timer(&table);
+        drop(table);
         self.wake(woken);
     }
 
@@ -175,7 +178,7 @@ impl Reactor {
     }
 }
 
-/// The place of one waker in the table. Dropping it withdraws the waker.
+/// One waker's entry in the table. Dropping it withdraws the waker.
 pub(crate) struct Subscription<'a> {
     reactor: &'a Reactor,
     trigger: Trigger,

@@ -3,12 +3,16 @@
 //! The mailbox has one word in which the guest says what it sleeps for, so that word holds what all
 //! the sleeping threads want. One of them, the *leader*, waits for the interrupt in
 //! `Platform::sleep`, and the others wait on a futex each. After an interrupt the leader wakes the
-//! threads that it concerns. When the leader stops waiting, another sleeper takes its place. The
+//! threads that it concerns. When the leader stops waiting, another sleeper takes over. The
 //! platform remembers an interrupt that comes in between.
+//!
+//! Wakers run the application's code, which may make a hypercall. So they are called only by a
+//! thread that waits for a waker itself, and never by one that may be in the middle of a verb.
 
 use alloc::sync::Arc;
 use alloc::task::Wake;
 use alloc::vec::Vec;
+use core::mem;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
 use kernel_verbs_abi::sleep::{Activity, Sleeper};
@@ -81,11 +85,17 @@ impl Wake for Parker {
 pub(crate) enum Interest {
     /// Any of these. An interrupt does not say which happened, so each interrupt wakes the thread.
     Activity(Activity),
-    /// Its waker. While it sleeps, the leader turns ready bits and timers into wakes.
+    /// Its waker. While such a thread sleeps, ready bits and timers are turned into wakes.
     Waker,
 }
 
-/// The leader's work besides waking the threads that wait for an activity.
+impl Interest {
+    fn is_waker(self) -> bool {
+        matches!(self, Self::Waker)
+    }
+}
+
+/// The work that follows an interrupt, besides waking the threads that wait for an activity.
 pub(crate) trait Dispatch {
     /// Calls the wakers of whatever has become ready.
     fn dispatch(&self);
@@ -107,13 +117,15 @@ struct State {
     threads: Vec<(Arc<Parker>, Interest)>,
     /// While there is a leader, the instant at which its sleep ends by itself.
     leader_until: Option<Instant>,
+    /// Whether a leader's sleep has ended since the wakers were last dispatched.
+    dispatch_is_due: bool,
     /// Kept so that a sleep allocates nothing.
     spare: Vec<Arc<Parker>>,
 }
 
 impl State {
     fn has_wakers(&self) -> bool {
-        self.threads.iter().any(|(_, interest)| matches!(interest, Interest::Waker))
+        self.threads.iter().any(|(_, interest)| interest.is_waker())
     }
 
     /// The proxy interrupts once for each announcement.
@@ -134,9 +146,24 @@ impl State {
         due.for_each(|(parker, _)| parker.unpark());
     }
 
+    /// Makes sure that the leader does not sleep through a timer that is due at `until`.
     fn shorten_sleep(&self, until: Instant) {
         if self.leader_until.is_some_and(|planned| until < planned) && self.has_wakers() {
             self.threads.iter().any(|(parker, _)| parker.restart_from(IN_SLEEP));
+        }
+    }
+
+    /// Unblocks one thread that waits on its futex and that `can_help` picks, so that it sees what
+    /// there is to do. The latest to fall asleep is likely to be the next that the proxy wakes.
+    fn restart_follower(&self, can_help: impl Fn(Interest) -> bool) {
+        let mut helpers = self.threads.iter().rev().filter(|(_, interest)| can_help(*interest));
+        helpers.any(|(parker, _)| parker.restart_from(IN_FUTEX));
+    }
+
+    /// Has another thread do the dispatch that is due. If none is blocked, each comes by itself.
+    fn delegate_dispatch(&self) {
+        if self.dispatch_is_due {
+            self.restart_follower(Interest::is_waker);
         }
     }
 }
@@ -159,7 +186,7 @@ impl Sleepers {
         });
         state.threads.push((parker.clone(), interest));
         state.announce(&self.mailbox);
-        Announcement { sleepers: self, parker, is_spare }
+        Announcement { sleepers: self, parker, interest, is_spare }
     }
 
     /// Wakes the threads that sleep for `activity`, when the guest itself has caused it.
@@ -179,16 +206,17 @@ impl Sleepers {
         state.announce(&self.mailbox);
     }
 
-    /// Makes sure that the leader does not sleep through a new timer.
+    /// Makes sure that no sleep outlasts a new timer.
     pub fn note_timer(&self, due: Instant) {
         self.state.lock().shorten_sleep(due);
     }
 }
 
-/// A thread's place among the sleepers. Dropping it says that the sleep is over.
+/// A thread's entry in the list of sleepers. Dropping it says that the sleep is over.
 pub(crate) struct Announcement<'a> {
     sleepers: &'a Sleepers,
     pub parker: Arc<Parker>,
+    interest: Interest,
     is_spare: bool,
 }
 
@@ -196,15 +224,27 @@ impl Announcement<'_> {
     /// Blocks until the thread is woken, or until `end`.
     pub fn block(self, end: Instant, events: &impl Dispatch) {
         let (Sleepers { platform, mailbox, state }, parker) = (self.sleepers, &self.parker);
+        let mut has_led = false;
         loop {
-            let now = Instant::now();
             let mut locked = state.lock();
-            let leads = locked.leader_until.is_none();
+            if self.interest.is_waker() && mem::take(&mut locked.dispatch_is_due) {
+                drop(locked);
+                events.dispatch();
+                locked = state.lock();
+                locked.shorten_sleep(events.next_timer());
+                if locked.dispatch_is_due {
+                    continue;
+                }
+            }
+
+            let (now, leads) = (Instant::now(), locked.leader_until.is_none());
             // Under the lock, so that a leader that leaves finds every thread that counts on it.
             if now >= end || !parker.change(RUNNING, if leads { IN_SLEEP } else { IN_FUTEX }) {
                 return;
             }
-            let timer = if locked.has_wakers() { events.next_timer() } else { Instant::NEVER };
+            // Until the dispatch, the next timer may be one that has passed.
+            let keeps_timers = locked.has_wakers() && !locked.dispatch_is_due;
+            let timer = if keeps_timers { events.next_timer() } else { Instant::NEVER };
             if !leads {
                 locked.shorten_sleep(timer);
                 drop(locked);
@@ -216,25 +256,22 @@ impl Announcement<'_> {
             let until = end.min(timer);
             locked.leader_until = Some(until);
             drop(locked);
+            if mem::replace(&mut has_led, true) {
+                // On a kernel whose sleep halts the processor, the woken threads need it first.
+                platform.yield_now();
+            }
             platform.sleep(until - now);
             parker.change(IN_SLEEP, RUNNING);
 
-            let mut locked = state.lock();
-            locked.leader_until = None;
-            let is_lost = events.is_lost();
-            let has_wakers = locked.has_wakers();
+            let (mut locked, is_lost) = (state.lock(), events.is_lost());
+            (locked.leader_until, locked.dispatch_is_due) = (None, true);
             locked.wake(|interest| {
                 is_lost || matches!(interest, Interest::Activity(wanted) if !wanted.is_empty())
             });
             // The new announcement comes first, so that the proxy reports what the dispatch misses.
             locked.announce(mailbox);
-            drop(locked);
-            if has_wakers {
-                events.dispatch();
-            }
-            if parker.state.load(Relaxed) != WOKEN {
-                // On a kernel whose sleep halts the processor, the woken threads need it first.
-                platform.yield_now();
+            if !self.interest.is_waker() {
+                locked.delegate_dispatch();
             }
         }
     }
@@ -248,9 +285,10 @@ impl Drop for Announcement<'_> {
             state.threads.remove(index);
             state.announce(&self.sleepers.mailbox);
         }
+        // Others may count on this thread, to dispatch or to lead.
+        state.delegate_dispatch();
         if state.leader_until.is_none() {
-            // The latest to fall asleep is likely to be the next that the proxy wakes.
-            state.threads.iter().rev().any(|(parker, _)| parker.restart_from(IN_FUTEX));
+            state.restart_follower(|_| true);
         }
         if self.is_spare {
             state.spare.push(self.parker.clone());
