@@ -37,7 +37,8 @@ pub unsafe trait Platform: Sync {
     /// The guest-physical address of the byte at a virtual `address`, if the proxy can reach it.
     fn physical_address(&self, address: usize) -> Option<u64>;
 
-    /// Lets other threads run. Called before each sleep.
+    /// Lets other threads of the guest run. It is called during a long spin and before each sleep,
+    /// so it should be cheap when none is waiting for the processor.
     fn yield_now(&self) {}
 
     /// Blocks the calling thread while `word` holds `expected`, at most for `timeout`. It may
@@ -53,7 +54,8 @@ pub unsafe trait Platform: Sync {
     }
 
     /// Ends another thread's [`sleep`](Self::sleep), or else the next one, as an interrupt would.
-    /// Returns false if the kernel cannot, as this default does.
+    /// Returns false if the kernel cannot, as this default does. A thread that waits for a waker
+    /// then sleeps in short naps. A kernel without threads has nothing to end, and returns true.
     fn interrupt_sleep(&self) -> bool {
         false
     }

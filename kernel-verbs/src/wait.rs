@@ -14,6 +14,8 @@ use crate::{Error, Result};
 
 /// Reading the clock costs as much as several looks.
 const LOOKS_PER_CLOCK_READING: u32 = 128;
+/// A longer spin lets other threads run, since it may be waiting for one of them.
+const SPIN_BEFORE_YIELDING: Duration = Duration::from_micros(10);
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(10);
 
@@ -139,6 +141,9 @@ impl<'a> Wait<'a> {
         }
         let spin = Duration::from_nanos(device.mailbox.spin_nanoseconds().load(Relaxed));
         if self.spins && waited < spin {
+            if waited >= SPIN_BEFORE_YIELDING {
+                device.platform.yield_now();
+            }
             return Ok(LOOKS_PER_CLOCK_READING);
         }
 
