@@ -4,7 +4,7 @@ use alloc::string::String;
 use alloc::{format, vec};
 use core::ops::Deref;
 use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::Ordering::Relaxed;
 
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::{Command, tail_offset};
@@ -14,7 +14,6 @@ use kernel_verbs_abi::verbs::Errno;
 use spin::Once;
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::clock::Deadline;
 use crate::device::{Device, REPLY_TIMEOUT};
 use crate::mutex::Mutex;
 use crate::wait::Wait;
@@ -164,30 +163,6 @@ impl Link {
                 self.give_up();
                 Err(self.lost())
             }
-        }
-    }
-
-    /// Rises whenever the proxy has news that no completion brings.
-    pub fn notices(&self) -> u64 {
-        self.mailbox.notices().load(SeqCst)
-    }
-
-    /// Repeats `attempt` after each notice from the proxy, for as long as it fails with `EAGAIN`.
-    pub fn retry_on_notice<T>(
-        &self,
-        deadline: Deadline,
-        mut attempt: impl FnMut() -> Result<T>,
-    ) -> Result<T> {
-        let deadline = deadline.instant();
-        loop {
-            let seen = self.notices();
-            match attempt() {
-                Err(error) if error.errno() == Some(Errno::EAGAIN) => {}
-                outcome => return outcome,
-            }
-            Wait::new(self, Activity::NOTICE, deadline.into())
-                .without_spinning()
-                .until(|| (self.notices() != seen).then_some(()))?;
         }
     }
 }

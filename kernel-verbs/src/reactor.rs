@@ -5,7 +5,7 @@
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
-use core::ops::RangeBounds;
+use core::ops::{Range, RangeBounds};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use core::task::Waker;
 
@@ -20,6 +20,8 @@ use crate::sync::{AtomicU32, AtomicU64, MailboxLines, Mutex};
 pub(crate) const STOP_BIT: u32 = READY_BITS;
 /// Notified after the waker of any task has been called.
 pub(crate) const TASK_WOKEN_BIT: u32 = READY_BITS + 1;
+/// For sources that exist only in the guest. Two that share a bit cost each other a needless look.
+pub(crate) const LOCAL_BITS: Range<u32> = READY_BITS + 2..READY_BITS + 64;
 
 /// What a waker waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -73,7 +75,7 @@ impl Reactor {
     pub fn new(lines: MailboxLines) -> Self {
         Self {
             bits: ReadyBits(lines),
-            generations: (0..=TASK_WOKEN_BIT / 64).map(|_| Once::new()).collect(),
+            generations: (0..LOCAL_BITS.end.div_ceil(64)).map(|_| Once::new()).collect(),
             next_timer: AtomicU64::new(Instant::NEVER.ticks()),
             table: Mutex::new(Table::default()),
         }

@@ -17,12 +17,9 @@ use crate::Result;
 use crate::link::Link;
 use crate::mutex::Mutex;
 use crate::pollable::{Pollable, Probe};
-use crate::reactor::TASK_WOKEN_BIT;
+use crate::reactor::LOCAL_BITS;
 use crate::readiness::Readiness;
 use crate::wait_set::WaitSet;
-
-/// The channels take turns in getting one of this many bits. Sharing one only costs a needless look.
-const CHANNEL_BITS: u32 = 32;
 
 pub(super) struct Members {
     /// Pending whenever a member may be.
@@ -51,7 +48,7 @@ impl Pollable for Member<'_> {
 impl Members {
     pub fn new(link: &'static Link) -> Result<Self> {
         static CREATED: AtomicU32 = AtomicU32::new(0);
-        let bit = TASK_WOKEN_BIT + 1 + CREATED.fetch_add(1, Relaxed) % CHANNEL_BITS;
+        let bit = LOCAL_BITS.start + CREATED.fetch_add(1, Relaxed) % LOCAL_BITS.len() as u32;
         let readiness = Readiness::new(link, bit);
         let waker = Arc::new(Notifier(readiness.clone())).into();
         Ok(Self { readiness, waker, table: Mutex::new((WaitSet::new()?, BTreeMap::new())) })
