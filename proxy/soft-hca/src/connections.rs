@@ -161,7 +161,7 @@ impl ConnectionManager for SoftHca {
         let attr = QpAttr { state, port: 1, ..QpAttr::default() };
         let init = Mask::STATE | Mask::PORT | Mask::PKEY_INDEX;
         if own.peer_address.is_none() && !own.is_on_port() {
-            return Err(own.cannot("place a queue pair without an address"));
+            return Err(own.cannot("give attributes for a queue pair without an address"));
         } else if own.shared.port_space == PortSpace::UDP {
             return Ok(QpChange {
                 mask: init | Mask::QKEY,

@@ -30,6 +30,6 @@ fn main() -> Result<()> {
         pair.sort_unstable_by_key(|completion| completion.opcode == WcOpcode::RECEIVE);
         [spare, message] = pair.map(|mut done| done.take_buffer().expect("each has a buffer"));
     }
-    hermit_app::println!("the ball was hit {} times", message[0]);
+    hermit_app::println!("the message made {} trips", message[0]);
     Ok(())
 }

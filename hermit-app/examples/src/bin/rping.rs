@@ -40,7 +40,7 @@ struct End {
 impl End {
     fn new(
         context: &Context,
-        shake_hands: impl FnOnce(QueuePair<RC, Init>, &Terms<'_>) -> Result<Handshake>,
+        start_handshake: impl FnOnce(QueuePair<RC, Init>, &Terms<'_>) -> Result<Handshake>,
     ) -> Result<Self> {
         let (pd, access) = (context.alloc_pd()?, Access::REMOTE_READ | Access::REMOTE_WRITE);
         let (sends, receives) = (context.create_cq(4)?, context.create_cq(4)?);
@@ -49,7 +49,7 @@ impl End {
         let qp = pd.create_qp::<RC>(&config)?.init(&context.port(1)?, access)?;
         let messages = pd.region(2 * MESSAGE_BYTES, Access::empty())?;
         qp.post_receive(0, messages.slice(MESSAGE_BYTES..))?;
-        let (qp, channel) = shake_hands(qp, &Terms::default())?.finish(TIMEOUT)?;
+        let (qp, channel) = start_handshake(qp, &Terms::default())?.finish(TIMEOUT)?;
         Ok(Self { qp, channel, sends, receives, messages, text: pd.region(1 << 16, access)? })
     }
 
@@ -59,9 +59,9 @@ impl End {
         cq.context().wait_until(Wake::COMPLETION | Wake::NOTICE, TIMEOUT, look)??.check().map(drop)
     }
 
-    fn send(&self, place: Remote, length: usize) -> Result<()> {
+    fn send(&self, remote: Remote, length: usize) -> Result<()> {
         let message =
-            u128::from(place.address) << 64 | u128::from(place.rkey) << 32 | length as u128;
+            u128::from(remote.address) << 64 | u128::from(remote.rkey) << 32 | length as u128;
         self.messages.write(0, &message.to_be_bytes());
         self.qp.post(Request::send(self.messages.slice(..MESSAGE_BYTES)))?;
         self.complete(&self.sends)
@@ -73,8 +73,8 @@ impl End {
         self.messages.read(MESSAGE_BYTES, &mut message);
         self.qp.post_receive(0, self.messages.slice(MESSAGE_BYTES..))?;
         let message = u128::from_be_bytes(message);
-        let place = Remote { address: (message >> 64) as u64, rkey: (message >> 32) as u32 };
-        Ok((place, (message as u32 as usize).min(self.text.len())))
+        let remote = Remote { address: (message >> 64) as u64, rkey: (message >> 32) as u32 };
+        Ok((remote, (message as u32 as usize).min(self.text.len())))
     }
 
     fn echo(&self) -> Result<()> {
@@ -108,7 +108,7 @@ fn serve(context: &Context, address: &str, port: u16) -> Result<()> {
     let listener = context.listen(address, port, 1)?;
     println!("listening");
     let request = listener.next_request(Deadline::NEVER)?;
-    let end = End::new(context, |qp, terms| request.accept(qp, terms))?;
+    let end = End::new(context, |qp, param| request.accept(qp, param))?;
     let echoes = core::iter::repeat_with(|| end.echo()).take_while(Result::is_ok).count();
     // The client may leave before the last message is acknowledged, so only its leaving counts.
     end.channel.wait_for_end(TIMEOUT)?;
@@ -118,7 +118,7 @@ fn serve(context: &Context, address: &str, port: u16) -> Result<()> {
 
 fn call(context: &Context, host: &str, port: u16, count: u32) -> Result<()> {
     let route = context.resolve(host, port, TIMEOUT)?;
-    let end = End::new(context, |qp, terms| route.connect(qp, terms))?;
+    let end = End::new(context, |qp, param| route.connect(qp, param))?;
     (0..count).try_for_each(|number| end.ping(number))?;
     println!("{count} pings verified");
     end.channel.disconnect()

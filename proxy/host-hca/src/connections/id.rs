@@ -23,7 +23,7 @@ pub struct Channel {
     pointer: *mut rdma_event_channel,
 }
 
-/// A copy of an event, with what the proxy needs in order to find its place.
+/// A copy of an event, with what the proxy needs in order to find its identifier.
 pub struct HostEvent {
     /// The context word of its identifier, or for a request that of the listener.
     pub owner: CmId,

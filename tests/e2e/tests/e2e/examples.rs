@@ -9,7 +9,7 @@ on_both_devices! {
         let guest = if device == "soft0" { "qemu" } else { "process" };
         for (example, arguments, output) in [
             ("hello", "world", "Hello, world\n"),
-            ("ping-pong", "", "the ball was hit 100 times\n"),
+            ("ping-pong", "", "the message made 100 trips\n"),
             ("key-value", "7 40 41 x", "7: 49\n40: 1600\n41: not found\nx: not found\n"),
             ("async-echo", "one two", "ONE\nTWO\n"),
         ] {

@@ -9,7 +9,7 @@ use smoltcp::socket::{AnySocket, tcp, udp};
 use smoltcp::storage::{PacketBuffer, PacketMetadata};
 use smoltcp::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 const WINDOW_BYTES: usize = 512 << 10;
 
 pub struct Host {
@@ -38,7 +38,7 @@ impl Host {
         let buffer = || tcp::SocketBuffer::new(vec![0; WINDOW_BYTES]);
         let mut socket = tcp::Socket::new(buffer(), buffer());
         socket.set_ack_delay(None);
-        socket.set_timeout(Some(PATIENCE));
+        socket.set_timeout(Some(TIMEOUT));
         self.sockets.add(socket)
     }
 
@@ -57,7 +57,7 @@ impl Host {
         socket: SocketHandle,
         mut look: impl FnMut(&mut S) -> Option<T>,
     ) -> Result<T> {
-        let deadline = now() + PATIENCE;
+        let deadline = now() + TIMEOUT;
         while now() < deadline {
             if let Some(found) = look(self.sockets.get_mut(socket)) {
                 return Ok(found);

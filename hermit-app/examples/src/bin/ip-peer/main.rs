@@ -32,9 +32,9 @@ const STREAM_PORT: u16 = 5001;
 const GROUP: Ipv4Addr = Ipv4Addr::new(239, 1, 2, 3);
 
 /// The server's address, the stream's MiB, and perhaps the server's QPN and GID.
-type Errand = (Ipv4Addr, u32, Option<(u32, Ipv6Addr)>);
+type ClientArguments = (Ipv4Addr, u32, Option<(u32, Ipv6Addr)>);
 
-fn parse(words: &[&str]) -> Option<(Config, Option<Errand>)> {
+fn parse(words: &[&str]) -> Option<(Config, Option<ClientArguments>)> {
     let mode = match *words.first()? {
         "datagram" => Mode::Datagram,
         "connected" => Mode::Connected,
@@ -44,16 +44,16 @@ fn parse(words: &[&str]) -> Option<(Config, Option<Errand>)> {
     let [server, mebibytes, ref rest @ ..] = words[2..] else {
         return (words.len() == 2).then_some((config, None));
     };
-    let place = match rest {
+    let link_address = match rest {
         [] => None,
         [qpn, gid] => Some((qpn.parse().ok()?, gid.parse().ok()?)),
         _ => return None,
     };
-    Some((config, Some((server.parse().ok()?, mebibytes.parse().ok()?, place))))
+    Some((config, Some((server.parse().ok()?, mebibytes.parse().ok()?, link_address))))
 }
 
 fn main() -> Result<u8> {
-    let Some((config, errand)) = parse(&hermit_app::args().collect::<Vec<_>>()) else {
+    let Some((config, client_arguments)) = parse(&hermit_app::args().collect::<Vec<_>>()) else {
         hermit_app::eprintln!(
             "usage: ip-peer datagram|connected ADDRESS/BITS [SERVER MIB [QPN GID]]"
         );
@@ -62,16 +62,16 @@ fn main() -> Result<u8> {
     let context = Context::open()?;
     let port = context.port(1)?;
     let mut host = Host::new(&context, &port, config)?;
-    let Some((server, mebibytes, place)) = errand else {
+    let Some((server, mebibytes, link_address)) = client_arguments else {
         return server::serve(&mut host).map(|()| 0);
     };
 
-    if let Some((qpn, gid)) = place {
+    if let Some((qpn, gid)) = link_address {
         host.device.introduce(server, port.address_of(0, gid.into()), qpn)?;
     }
     client::ping(&mut host, server)?;
     client::echo(&mut host, server)?;
-    if place.is_none() {
+    if link_address.is_none() {
         client::echo(&mut host, GROUP)?;
     }
     client::stream(&mut host, server, mebibytes)?;
