@@ -59,7 +59,7 @@ impl WaitSet {
     }
 
     /// Adds `source`, in place of any other that has this token. The set does not keep a source
-    /// alive, and does not report one that has been dropped.
+    /// alive. One that has been dropped is not reported, but keeps its entry until it is removed.
     pub fn insert(&mut self, token: u64, source: &(impl Pollable + ?Sized)) -> Result<()> {
         let probe = source.probe()?;
         let subscription = Subscription::new(&self.link.reactor, probe.trigger);
