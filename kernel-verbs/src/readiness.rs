@@ -3,6 +3,7 @@
 use alloc::sync::Arc;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU64};
+use core::time::Duration;
 
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::WatchCq;
@@ -11,9 +12,9 @@ use kernel_verbs_abi::sleep::Activity;
 use kernel_verbs_abi::verbs::Errno;
 
 use crate::Result;
-use crate::clock::Deadline;
+use crate::clock::{Deadline, Instant};
 use crate::link::Link;
-use crate::pollable::{Probe, when};
+use crate::pollable::{Pollable, Probe, when};
 use crate::reactor::{TASK_WOKEN_BIT, Trigger};
 use crate::wait::{Source, Wait, Wakeup};
 
@@ -109,6 +110,8 @@ impl Readiness {
 
 /// A blocking wait that was woken this often for nothing asks the proxy to watch its queue.
 const SLEEPS_BEFORE_WATCHING: u32 = 8;
+/// A future that could not ask for that looks at its queue this often, until it can.
+const WATCH_RETRY_DELAY: Duration = Duration::from_micros(200);
 
 /// A completion queue's ready bit. The proxy pays for setting it, and so does that only for a queue
 /// that the guest has asked it to watch.
@@ -132,9 +135,14 @@ impl CqReadiness {
 
     /// Calls `look` after each change of the queue until it finds something.
     pub async fn when<T>(&self, mut look: impl FnMut() -> Option<T>) -> Result<T> {
-        match look() {
-            Some(found) => Ok(found),
-            None => when(Trigger::Bit(self.watch()?), look).await,
+        loop {
+            if let Some(found) = look() {
+                return Ok(found);
+            }
+            if let Some(bit) = self.try_watch() {
+                return when(Trigger::Bit(bit?), look).await;
+            }
+            (Instant::now() + WATCH_RETRY_DELAY).ready().await?;
         }
     }
 
@@ -156,6 +164,18 @@ impl CqReadiness {
         }
         Ok(ready_bit(self.context, self.cq))
     }
+
+    /// Gives `None` while another thread is in a hypercall, which must not delay a completion.
+    fn try_watch(&self) -> Option<Result<u32>> {
+        if !self.is_watched.load(Acquire) {
+            let watch = WatchCq { cq: self.cq };
+            if let Err(error) = self.link.try_call_with(self.context, &watch, &[], &mut [])? {
+                return Some(Err(error));
+            }
+            self.is_watched.store(true, Release);
+        }
+        Some(Ok(ready_bit(self.context, self.cq)))
+    }
 }
 
 impl Source for CqReadiness {
@@ -163,7 +183,7 @@ impl Source for CqReadiness {
         // Where a sleep cannot be interrupted, waiting for a bit means napping.
         let is_worth_it = self.link.can_interrupt_sleep
             && (sleeps >= SLEEPS_BEFORE_WATCHING || self.is_watched.load(Relaxed));
-        is_worth_it.then(|| self.watch().ok().map(Wakeup::Bit))?
+        if is_worth_it { self.try_watch()?.ok().map(Wakeup::Bit) } else { None }
     }
 }
 

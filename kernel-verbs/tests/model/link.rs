@@ -64,6 +64,10 @@ impl Link {
     pub fn call<C>(&self, _: Handle, _: &C) -> Result<()> {
         Ok(())
     }
+
+    pub fn try_call_with<C>(&self, _: Handle, _: &C, _: &[u8], _: &mut [u8]) -> Option<Result<()>> {
+        Some(Ok(()))
+    }
 }
 
 /// How the proxy tells the guest of a change that it has published.
