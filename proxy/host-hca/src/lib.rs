@@ -127,7 +127,10 @@ impl Drop for DeviceList {
 
 /// Whether the kernel has an RDMA device, whatever libibverbs can make of it.
 pub fn kernel_has_devices() -> bool {
-    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut entries| entries.next().is_some())
+    // libibverbs looks for sysfs in the same way.
+    let sysfs = std::path::PathBuf::from(std::env::var_os("SYSFS_PATH").unwrap_or("/sys".into()));
+    let devices = std::fs::read_dir(sysfs.join("class/infiniband"));
+    devices.is_ok_and(|mut entries| entries.next().is_some())
 }
 
 /// Checks that libibverbs loads, and has all that is called.

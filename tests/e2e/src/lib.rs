@@ -4,6 +4,7 @@
 //! `cargo test -p harness NAME` needs no preparation. A test that is marked
 //! `#[ignore = "needs rxe"]` or `#[ignore = "needs kvm"]` runs in the lab, by `tests/run lab NAME`.
 
+mod awkward;
 mod process;
 mod products;
 mod raw_guest;
@@ -13,6 +14,7 @@ mod user;
 
 use std::process::Command;
 
+pub use awkward::Awkward;
 pub use process::{Finished, Running, eventually, run, spawn};
 pub use products::{binary, build_everything, hermit_os_image, image, in_lab, workspace};
 pub use raw_guest::{Failure, RawContext, RawGuest, RawQp, sealed_ram};

@@ -80,6 +80,7 @@ pub fn hermit_os_image(name: &str) -> String {
 /// Builds the binary and every image of hermit-app, and returns the directory of the images.
 pub fn build_everything() -> PathBuf {
     binary();
+    crate::awkward::directory();
     build_images(&["--bins"]);
     image_build::image_dir(&target_dir())
 }

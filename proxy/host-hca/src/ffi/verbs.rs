@@ -4,18 +4,24 @@ use std::ffi::{c_char, c_int, c_void};
 
 use univerbs_device::{QpCapacity, Sge, SrqAttr};
 
-pub enum ibv_device {}
 pub enum ibv_ah {}
 
 pub const IBV_MW_TYPE_2: u32 = 2;
 pub const IBV_SRQ_LIMIT: c_int = 2;
 pub const IBV_DEVICE_MEM_WINDOW_TYPE_2: u32 = 3 << 23;
 pub const IBV_LINK_LAYER_ETHERNET: u8 = 2;
+#[allow(dead_code)]
+pub const IBV_QPF_GRH_REQUIRED: u8 = 1;
+#[allow(dead_code)]
+pub const IBV_TRANSPORT_IB: c_int = 0;
+#[allow(dead_code)]
+pub const IBV_TRANSPORT_IWARP: c_int = 1;
 
 type Post<Queue, Request> =
     Option<unsafe extern "C" fn(*mut Queue, *mut Request, *mut *mut Request) -> c_int>;
 
 c_structs! {
+    start ibv_device { _ops: [usize; 2], node_type: c_int, transport_type: c_int }
     // The inline functions of the header call through this table.
     start ibv_context {
         device: *mut ibv_device,

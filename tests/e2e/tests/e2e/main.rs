@@ -46,7 +46,7 @@ fn column(document: &Value, name: &str) -> Vec<f64> {
 
 /// An IP address at which guests on `device` reach each other.
 fn address_on(device: &str) -> &'static str {
-    if device == "soft0" { "127.0.0.1" } else { "192.0.2.1" }
+    if device == "rxe0" { "192.0.2.1" } else { "127.0.0.1" }
 }
 
 /// The flags that put a guest on `device`, and let it connect to itself.
