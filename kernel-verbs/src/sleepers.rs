@@ -242,9 +242,11 @@ impl Announcement<'_> {
             if now >= end || !parker.change(RUNNING, if leads { IN_SLEEP } else { IN_FUTEX }) {
                 return;
             }
-            // Until the dispatch, the next timer may be one that has passed.
-            let keeps_timers = locked.has_wakers() && !locked.dispatch_is_due;
-            let timer = if keeps_timers { events.next_timer() } else { Instant::NEVER };
+            // A timer that has passed is left to the dispatch that is due. A later one must count, or
+            // the dispatcher would end this sleep for it, and cause the next dispatch, without end.
+            let timer = Some(events.next_timer())
+                .filter(|&timer| locked.has_wakers() && (timer > now || !locked.dispatch_is_due))
+                .unwrap_or(Instant::NEVER);
             if !leads {
                 locked.shorten_sleep(timer);
                 drop(locked);
