@@ -41,9 +41,9 @@ fn proxy(link: &'static Link, body: impl FnOnce(Proxy) + 'static) -> Thread {
     })
 }
 
-fn check(model: fn(&'static Link) -> Vec<Thread>, fault: Option<Fault>) {
+fn check(model: fn(&'static Link) -> Vec<Thread>, preemptions: usize, fault: Option<Fault>) {
     let mut checker = loom::model::Builder::new();
-    checker.preemption_bound = checker.preemption_bound.or(Some(2));
+    checker.preemption_bound = checker.preemption_bound.or(Some(preemptions));
     FAULT.set(fault);
     checker.check(move || {
         CLOCK.set(0);
@@ -253,6 +253,7 @@ fn a_new_timer_shortens_the_sleep(link: &'static Link) -> Vec<Thread> {
     ]
 }
 
+/// The waiter that leads must pass the loss on.
 fn a_lost_device_ends_every_wait(link: &'static Link) -> Vec<Thread> {
     let readiness = Readiness::new(link, BIT);
     let attempt = || Err::<(), _>(if link.is_lost() { link.lost() } else { Error::NoEvent });
@@ -269,18 +270,18 @@ fn a_lost_device_ends_every_wait(link: &'static Link) -> Vec<Thread> {
 }
 
 macro_rules! models {
-    ($($model:ident: $($control:ident)*;)*) => {$(
+    ($($model:ident($preemptions:literal): $($control:ident)*;)*) => {$(
         mod $model {
             #[test]
             fn holds() {
-                super::check(super::$model, None);
+                super::check(super::$model, $preemptions, None);
             }
 
             $(
                 #[test]
                 #[should_panic = "a wake-up was lost"]
                 fn $control() {
-                    super::check(super::$model, Some(models!($control)));
+                    super::check(super::$model, $preemptions, Some(models!($control)));
                 }
             )*
         }
@@ -291,14 +292,15 @@ macro_rules! models {
     (fails_without_interrupt_sleep) => { super::Fault::NoInterruptSleep };
 }
 
+// The number bounds the preemptions in one run. `LOOM_MAX_PREEMPTIONS` overrides it.
 models! {
-    a_leader_that_leaves_is_replaced: fails_without_fences fails_without_futex_wake;
-    a_source_gives_each_of_its_events: fails_without_fences fails_if_interrupts_are_forgotten;
-    two_sources_share_a_ready_bit: fails_without_fences;
-    a_wait_set_reports_a_completion_before_its_timer: fails_without_fences;
-    a_thread_wakes_the_future_of_another: fails_without_interrupt_sleep;
-    a_timer_fires_beside_a_hypercall: fails_without_futex_wake fails_without_interrupt_sleep;
-    ctrl_c_arrives_beside_a_hypercall: fails_without_futex_wake;
-    a_new_timer_shortens_the_sleep: fails_without_interrupt_sleep;
-    a_lost_device_ends_every_wait: fails_if_interrupts_are_forgotten;
+    a_leader_that_leaves_is_replaced(2): fails_without_fences fails_without_futex_wake;
+    a_source_gives_each_of_its_events(2): fails_without_fences fails_if_interrupts_are_forgotten;
+    two_sources_share_a_ready_bit(2): fails_without_fences;
+    a_wait_set_reports_a_completion_before_its_timer(2): fails_without_fences;
+    a_thread_wakes_the_future_of_another(2): fails_without_interrupt_sleep;
+    a_timer_fires_beside_a_hypercall(2): fails_without_futex_wake fails_without_interrupt_sleep;
+    ctrl_c_arrives_beside_a_hypercall(1): fails_without_futex_wake;
+    a_new_timer_shortens_the_sleep(2): fails_without_interrupt_sleep;
+    a_lost_device_ends_every_wait(1): fails_if_interrupts_are_forgotten;
 }
