@@ -15,11 +15,11 @@ use zerocopy::IntoBytes;
 
 use crate::link::Link;
 use crate::pages::{NewRing, Pages};
+use crate::raw::work_queue::QueueTable;
 use crate::readiness::ContextEvents;
 use crate::submit::{RING_SLOTS, Submitter};
 use crate::time::Deadline;
 use crate::wait::Wait;
-use crate::work_queue::QueueTable;
 use crate::{Result, Wake};
 
 /// An open device (`ibv_context`). Clones share it, and it closes after the last of its objects.

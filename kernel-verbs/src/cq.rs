@@ -4,18 +4,11 @@ use core::ops::Deref;
 
 use kernel_verbs_abi::verbs::{WcStatus, WorkCompletion};
 
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, Buffers};
+use crate::raw::{self, cq::Notify};
 use crate::time::Deadline;
-use crate::{Buffer, Buffers, Context, Error, Result, raw};
-
-/// Which completions give an event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Notify {
-    /// Every one.
-    Any,
-    /// Failures, and receives of solicited messages. On a host HCA every receive may.
-    Solicited,
-}
 
 /// A finished request. It derefs to the fields of `ibv_wc`.
 #[derive(Debug)]
@@ -75,7 +68,7 @@ impl CompletionQueue {
     pub fn poll(&self) -> Result<Option<Completion>> {
         self.0.begin_poll();
         let mut buffers = Buffers::new();
-        match self.0.take(&mut buffers) {
+        match self.0.take(&mut buffers.0) {
             Some(wc) => Ok(Some(Completion { wc, buffers })),
             None => self.0.check_empty().map(|()| None),
         }
@@ -92,7 +85,7 @@ impl CompletionQueue {
         let mut count = 0;
         while count < most {
             let mut buffers = Buffers::new();
-            let Some(wc) = self.0.take(&mut buffers) else { break };
+            let Some(wc) = self.0.take(&mut buffers.0) else { break };
             handle(Completion { wc, buffers })?;
             count += 1;
         }

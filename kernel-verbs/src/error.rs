@@ -4,7 +4,6 @@ use alloc::string::String;
 
 use kernel_verbs_abi::verbs::{Errno, Opcode, QpState, QpType, WcStatus};
 
-use crate::Buffers;
 use crate::connect_error::ConnectError;
 
 /// The result of a verb.
@@ -133,23 +132,4 @@ pub enum PostError {
     /// The queue pair has no receive queue of its own.
     #[error("the QP uses a shared receive queue: post the receive there")]
     UsesSharedQueue,
-}
-
-/// A request that was not posted, with the buffers that it took.
-#[derive(Debug, thiserror::Error)]
-#[error("{error}")]
-#[non_exhaustive]
-pub struct Refused {
-    /// Why.
-    pub error: PostError,
-    /// Its place in the list. Earlier requests were posted; this one and later ones were not.
-    pub index: usize,
-    /// The exclusive buffers of all that were not posted, in order.
-    pub buffers: Buffers,
-}
-
-impl From<Refused> for Error {
-    fn from(refused: Refused) -> Self {
-        refused.error.into()
-    }
 }

@@ -4,7 +4,6 @@ use alloc::rc::Rc;
 
 use kernel_verbs_abi::verbs::{Errno, SrqAttr};
 
-use crate::qp::refuse;
 use crate::{Buffers, Error, ProtectionDomain, Refused, Result, Sink, raw};
 
 /// Receives that many queue pairs draw on (`ibv_srq`). Clones share it. Its buffers come back in
@@ -24,7 +23,7 @@ impl SharedReceiveQueue {
     #[inline(always)]
     pub fn post_receive(&self, id: u64, memory: impl Sink) -> Result<(), Refused> {
         let staged = self.0.0.receives.stage(self.0.context(), id, memory, true);
-        staged.map_err(|(error, memory)| refuse(error, memory))
+        staged.map_err(|(error, memory)| Refused::new(error, memory))
     }
 
     /// Asks for one event when fewer than `limit` receives remain.
@@ -49,5 +48,6 @@ impl SharedReceiveQueue {
         Rc::into_inner(self.0.0)
             .ok_or_else(|| Error::verb("destroy", Errno::EBUSY, hint))?
             .release()
+            .map(Buffers)
     }
 }

@@ -3,47 +3,27 @@
 
 use alloc::boxed::Box;
 use alloc::format;
-use alloc::rc::Rc;
-use core::mem::ManuallyDrop;
 use core::ops::{Deref, DerefMut};
-use core::ptr::NonNull;
-use core::{fmt, iter, slice};
+use core::{fmt, slice};
 
-use kernel_verbs_abi::verbs::{Access, Errno, Sge};
+use kernel_verbs_abi::verbs::{Access, Errno};
 
-use super::{Listable, Local, Sink};
-use crate::object::Object;
+use super::range::checked_range;
+use super::source::{Listable, Sink};
+use crate::error::{Error, Result};
 use crate::pages::Pages;
-use crate::raw::MemoryRegion;
+use crate::pd::ProtectionDomain;
+use crate::raw::{Holder, MemoryRegion, Segment, SegmentList, SgList};
 use crate::submit::Payload;
-use crate::work_queue::Holder;
-use crate::{Error, ProtectionDomain, Result};
 
 /// Buffers of one pool start on cache lines of their own.
 const ALIGNMENT: usize = 64;
-
-struct Node {
-    start: *mut u8,
-    length: u32,
-    lkey: u32,
-    capacity: u32,
-    /// The next of a circular list. Meaningless outside one.
-    next: NonNull<Node>,
-    region: Rc<Object>,
-}
-
-impl Node {
-    #[inline(always)]
-    fn sge(&self) -> Sge {
-        Sge { address: self.start.addr() as u64, length: self.length, lkey: self.lkey }
-    }
-}
 
 /// Registered memory with one owner, which no peer can reach. It derefs to its bytes.
 ///
 /// Posting takes it by value, and the completion or the refusal hands it back. Every request,
 /// receives too, uses the first [`len`](slice::len) bytes.
-pub struct Buffer(Box<Node>);
+pub struct Buffer(pub(super) Box<Segment>);
 
 impl Buffer {
     /// The most that [`set_len`](Self::set_len) allows.
@@ -59,17 +39,7 @@ impl Buffer {
     #[inline(always)]
     #[track_caller]
     pub fn set_len(&mut self, length: usize) {
-        self.0.length = super::checked_range(..length, self.capacity()).end as u32;
-    }
-
-    #[inline(always)]
-    pub(super) fn sge(&self) -> Sge {
-        self.0.sge()
-    }
-
-    #[inline(always)]
-    pub(super) fn region(&self) -> &Rc<Object> {
-        &self.0.region
+        self.0.length = checked_range(..length, self.capacity()).end as u32;
     }
 }
 
@@ -101,7 +71,7 @@ impl fmt::Debug for Buffer {
 impl Listable for Buffer {}
 impl Sink for Buffer {}
 
-impl Local for Buffer {
+impl SgList for Buffer {
     #[inline(always)]
     fn count(&self) -> u32 {
         1
@@ -114,97 +84,53 @@ impl Local for Buffer {
 
     #[inline(always)]
     fn describe(&self, payload: &mut Payload) {
-        payload.sge(self.sge());
+        payload.sge(self.0.sge());
     }
 
     #[inline(always)]
     fn hand_over(self, holder: &mut Holder<'_>) {
-        holder.buffers.push(self);
+        holder.segments.append(SegmentList::of(self.0));
     }
 }
 
 /// A first-in, first-out list of buffers. No operation on it allocates.
 #[derive(Default)]
-pub struct Buffers {
-    /// The list is a circle of nodes that it owns, each from `Box::leak`.
-    last: Option<NonNull<Node>>,
-}
+pub struct Buffers(pub(crate) SegmentList);
 
 impl Buffers {
     /// An empty list.
     #[inline(always)]
     pub const fn new() -> Self {
-        Self { last: None }
+        Self(SegmentList::new())
     }
 
     /// Whether it holds none.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.last.is_none()
+        self.0.is_empty()
     }
 
     /// Counts them.
     pub fn len(&self) -> usize {
-        self.nodes().count()
+        self.0.iter().count()
     }
 
     /// Adds a buffer at the end.
     #[inline(always)]
     pub fn push(&mut self, buffer: Buffer) {
-        let node = NonNull::from(Box::leak(buffer.0));
-        // SAFETY: the node was just leaked, so nothing else refers to it.
-        unsafe { (*node.as_ptr()).next = node };
-        self.append(Self { last: Some(node) });
+        self.0.append(SegmentList::of(buffer.0));
     }
 
     /// Moves all of `other` to the end.
     #[inline(always)]
     pub fn append(&mut self, other: Self) {
-        let Some(new_last) = ManuallyDrop::new(other).last else { return };
-        if let Some(old_last) = self.last.replace(new_last) {
-            // SAFETY: both lists own their nodes. Exchanging these two links joins the circles.
-            unsafe {
-                core::mem::swap(&mut (*old_last.as_ptr()).next, &mut (*new_last.as_ptr()).next)
-            };
-        }
+        self.0.append(other.0);
     }
 
     /// Takes the first buffer.
     #[inline(always)]
     pub fn pop(&mut self) -> Option<Buffer> {
-        let last = self.last?.as_ptr();
-        // SAFETY: the list owns its nodes, and `first` is unlinked before it is boxed again.
-        unsafe {
-            let first = (*last).next.as_ptr();
-            if first == last {
-                self.last = None
-            } else {
-                (*last).next = (*first).next
-            }
-            Some(Buffer(Box::from_raw(first)))
-        }
-    }
-
-    fn nodes(&self) -> impl Iterator<Item = &Node> {
-        // SAFETY: the list owns its nodes, and is borrowed for as long as the references live.
-        let follow = |node: NonNull<Node>| unsafe { node.as_ref() };
-        let last = self.last.map(follow);
-        iter::successors(last.map(|last| follow(last.next)), move |&node| {
-            last.is_some_and(|last| !core::ptr::eq(node, last)).then(|| follow(node.next))
-        })
-    }
-}
-
-impl Drop for Buffers {
-    #[inline(always)]
-    fn drop(&mut self) {
-        #[cold]
-        fn drop_all(mut buffers: ManuallyDrop<Buffers>) {
-            while buffers.pop().is_some() {}
-        }
-        if self.last.is_some() {
-            drop_all(ManuallyDrop::new(Self { last: self.last }));
-        }
+        self.0.pop().map(Buffer)
     }
 }
 
@@ -246,21 +172,21 @@ impl fmt::Debug for Buffers {
 impl Listable for Buffers {}
 impl Sink for Buffers {}
 
-impl Local for Buffers {
+impl SgList for Buffers {
     fn count(&self) -> u32 {
         self.len().try_into().unwrap_or(u32::MAX)
     }
 
     fn bytes(&self) -> u64 {
-        self.nodes().map(|node| u64::from(node.length)).sum()
+        self.0.iter().map(|segment| u64::from(segment.length)).sum()
     }
 
     fn describe(&self, payload: &mut Payload) {
-        self.nodes().for_each(|node| payload.sge(node.sge()));
+        self.0.iter().for_each(|segment| payload.sge(segment.sge()));
     }
 
     fn hand_over(self, holder: &mut Holder<'_>) {
-        holder.buffers.append(self);
+        holder.segments.append(self.0);
     }
 }
 
@@ -291,14 +217,8 @@ impl ProtectionDomain {
 
 /// The callers give each part of a region to one buffer only.
 fn carve(region: &MemoryRegion, offset: usize, capacity: u32) -> Buffer {
-    Buffer(Box::new(Node {
-        start: region.start.wrapping_add(offset),
-        length: capacity,
-        lkey: region.lkey(),
-        capacity,
-        next: NonNull::dangling(),
-        region: region.object.clone(),
-    }))
+    let start = region.start.wrapping_add(offset);
+    Buffer(Segment::new(region.object.clone(), region.lkey(), start, capacity))
 }
 
 fn checked_length(length: usize) -> Result<u32> {

@@ -8,11 +8,12 @@ use core::sync::atomic::{AtomicU8, AtomicU64, fence};
 
 use kernel_verbs_abi::verbs::Access;
 
-use super::shared::local_as_slice;
-use super::{Listable, Local, SharedSlice, Sink, checked_range};
+use super::range::checked_range;
+use super::shared::{SharedSlice, sg_list_by_slice};
+use super::source::{Listable, Sink};
 use crate::pages::Pages;
+use crate::raw::{Holder, SgList};
 use crate::submit::Payload;
-use crate::work_queue::Holder;
 use crate::{ProtectionDomain, Remote, Result, raw};
 
 /// Registered memory that peers and posted requests may read and write at any moment. It offers
@@ -179,7 +180,7 @@ unsafe fn racing_copy(source: *const u8, target: *mut u8, length: usize) {
 pub struct RegionSlice<'a>(SharedSlice<'a>);
 
 impl Sink for RegionSlice<'_> {}
-local_as_slice!(RegionSlice<'_>, |self| self.0);
+sg_list_by_slice!(RegionSlice<'_>, |self| self.0);
 
 /// A type 2 memory window (`ibv_mw`): a key for part of a [`Region`] that a request grants and
 /// either side can take back. It keeps the region alive until it is dropped or bound again.

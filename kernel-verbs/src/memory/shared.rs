@@ -5,10 +5,12 @@ use core::ops::{Deref, RangeBounds};
 
 use kernel_verbs_abi::verbs::Sge;
 
-use super::{Buffer, Listable, Local, checked_range};
+use super::buffer::Buffer;
+use super::range::checked_range;
+use super::source::Listable;
 use crate::object::Object;
+use crate::raw::{Holder, SgList};
 use crate::submit::Payload;
-use crate::work_queue::Holder;
 
 /// A buffer that can no longer change. Post a reference to it, or a [`slice`](Self::slice), any
 /// number of times: its memory lives until the last such request has completed.
@@ -38,13 +40,13 @@ impl SharedBuffer {
     #[inline(always)]
     #[track_caller]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> SharedSlice<'_> {
-        let (range, whole) = (checked_range(range, self.len()), self.0.sge());
+        let (range, whole) = (checked_range(range, self.len()), self.0.0.sge());
         let sge = Sge {
             address: whole.address + range.start as u64,
             length: range.len() as u32,
             ..whole
         };
-        SharedSlice { sge, region: self.0.region() }
+        SharedSlice { sge, region: &self.0.0.region }
     }
 }
 
@@ -57,7 +59,7 @@ pub struct SharedSlice<'a> {
 
 impl Listable for SharedSlice<'_> {}
 
-impl Local for SharedSlice<'_> {
+impl SgList for SharedSlice<'_> {
     #[inline(always)]
     fn count(&self) -> u32 {
         1
@@ -80,11 +82,11 @@ impl Local for SharedSlice<'_> {
 }
 
 /// Makes a type a one-entry list, by way of the [`SharedSlice`] that describes it.
-macro_rules! local_as_slice {
+macro_rules! sg_list_by_slice {
     ($type:ty, |$this:ident| $slice:expr) => {
         impl Listable for $type {}
 
-        impl Local for $type {
+        impl SgList for $type {
             #[inline(always)]
             fn count(&self) -> u32 {
                 1
@@ -107,6 +109,6 @@ macro_rules! local_as_slice {
         }
     };
 }
-pub(super) use local_as_slice;
+pub(super) use sg_list_by_slice;
 
-local_as_slice!(&SharedBuffer, |self| self.slice(..));
+sg_list_by_slice!(&SharedBuffer, |self| self.slice(..));

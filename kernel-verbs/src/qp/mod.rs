@@ -8,7 +8,6 @@ use core::marker::PhantomData;
 use kernel_verbs_abi::verbs::{Errno, Gid, QpAttr, QpAttrMask, QpCapacity, QpState};
 
 pub use post::Batch;
-pub(crate) use post::refuse;
 pub(crate) use setup::SHORT_RNR_TIMER;
 pub use setup::{Connection, QpConfig};
 pub use transport::{RC, UC, UD};
@@ -130,12 +129,12 @@ impl<T, S> QueuePair<T, S> {
     /// Resets it for another use, and returns the buffers of what was outstanding.
     pub fn reset(self) -> Result<(QueuePair<T, state::Reset>, Buffers)> {
         let buffers = self.raw.modify_and_reclaim(&QpAttr::default(), QpAttrMask::STATE)?;
-        Ok((QueuePair::new(self.raw), buffers))
+        Ok((QueuePair::new(self.raw), Buffers(buffers)))
     }
 
     /// Destroys it, as dropping it does, and returns the buffers of what was outstanding.
     pub fn destroy(self) -> Result<Buffers> {
-        self.raw.release()
+        self.raw.release().map(Buffers)
     }
 }
 

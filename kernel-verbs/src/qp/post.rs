@@ -3,18 +3,10 @@
 use super::QueuePair;
 use super::state::{Rts, TakesReceives};
 use super::transport::Supports;
-use crate::memory::Local;
-use crate::raw::{self, Manner, Target};
-use crate::work_queue::Holder;
-use crate::{Buffers, PostError, Refused, Request, Sink, Source};
-
-#[inline(always)]
-pub(crate) fn refuse(error: PostError, memory: impl Local) -> Refused {
-    core::hint::cold_path();
-    let mut holder = Holder::for_refusal(Buffers::new());
-    memory.hand_over(&mut holder);
-    Refused { error, index: 0, buffers: holder.buffers }
-}
+use crate::memory::{Buffers, Sink, Source};
+use crate::raw::{self, Holder, Manner, Target};
+use crate::refused::Refused;
+use crate::request::Request;
 
 /// Requests that are written straight into the ring, and published together when it is dropped.
 pub struct Batch<'a, T, S = Rts> {
@@ -28,7 +20,7 @@ impl<T, S: TakesReceives> Batch<'_, T, S> {
         self.qp
             .raw
             .stage_receive(id, memory, false)
-            .map_err(|(error, memory)| refuse(error, memory))
+            .map_err(|(error, memory)| Refused::new(error, memory))
     }
 }
 
@@ -52,7 +44,7 @@ fn stage<Op>(
     let Request { mut head, target, memory, .. } = request;
     let operands = match target.encode(qp.context(), &mut head) {
         Ok(operands) => operands,
-        Err(error) => return Err(refuse(error, memory)),
+        Err(error) => return Err(Refused::new(error, memory)),
     };
     let manner = Manner { self_signalling: true, at_once };
     qp.stage_send(
@@ -63,7 +55,7 @@ fn stage<Op>(
         #[inline(always)]
         |holder| keep_alive(&target, holder),
     )
-    .map_err(|(error, memory)| refuse(error, memory))
+    .map_err(|(error, memory)| Refused::new(error, memory))
 }
 
 #[inline(always)]
@@ -99,7 +91,9 @@ impl<T, S: TakesReceives> QueuePair<T, S> {
     /// Posts a receive into `memory`. On UD its first 40 bytes are for the GRH.
     #[inline(always)]
     pub fn post_receive(&self, id: u64, memory: impl Sink) -> Result<(), Refused> {
-        self.raw.stage_receive(id, memory, true).map_err(|(error, memory)| refuse(error, memory))
+        self.raw
+            .stage_receive(id, memory, true)
+            .map_err(|(error, memory)| Refused::new(error, memory))
     }
 }
 
@@ -126,9 +120,9 @@ impl<T> QueuePair<T, Rts> {
         let (mut batch, mut requests) = (self.batch(), requests.into_iter().enumerate());
         while let Some((index, request)) = requests.next() {
             if let Err(Refused { error, buffers, .. }) = batch.post(request) {
-                let mut holder = Holder::for_refusal(buffers);
+                let mut holder = Holder::for_refusal(buffers.0);
                 requests.for_each(|(_, request)| request.memory.hand_over(&mut holder));
-                return Err(Refused { error, index, buffers: holder.buffers });
+                return Err(Refused { error, index, buffers: Buffers(holder.segments) });
             }
         }
         Ok(())

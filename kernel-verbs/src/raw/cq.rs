@@ -11,15 +11,26 @@ use kernel_verbs_abi::sleep::Activity;
 use kernel_verbs_abi::verbs::{Errno, WorkCompletion};
 use zerocopy::IntoBytes;
 
+use super::segment::SegmentList;
 use crate::object::Object;
 use crate::pages::NewRing;
 use crate::readiness::CqReadiness;
 use crate::time::Deadline;
 use crate::wait::Wait;
-use crate::{Buffers, Context, Error, Notify, Result};
+use crate::{Context, Error, Result};
 
 /// The proxy reads the guest's index once a lap, and that costs a cache miss.
 const FEWEST_SLOTS: u32 = 64;
+
+/// Which completions give an event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notify {
+    /// Every one.
+    Any,
+    /// Failures, and receives of solicited messages. On a host HCA every receive may.
+    Solicited,
+}
 
 /// A completion queue (`ibv_cq`). Clones share it.
 #[derive(Clone)]
@@ -92,7 +103,7 @@ impl CompletionQueue {
     pub fn poll(&self, into: &mut [WorkCompletion]) -> Result<usize> {
         self.begin_poll();
         for (count, place) in into.iter_mut().enumerate() {
-            match self.take(&mut Buffers::new()) {
+            match self.take(&mut SegmentList::new()) {
                 Some(wc) => *place = wc,
                 None if count > 0 => return Ok(count),
                 None => return self.check_empty().map(|()| 0),
@@ -160,10 +171,10 @@ impl CompletionQueue {
 
     /// The next completion that is not stale. Its buffers move to `buffers`.
     #[inline(always)]
-    pub(crate) fn take(&self, buffers: &mut Buffers) -> Option<WorkCompletion> {
+    pub(crate) fn take(&self, segments: &mut SegmentList) -> Option<WorkCompletion> {
         loop {
             let entry = self.0.ring.take()?;
-            if let Some(id) = self.context().0.queues.retire(entry.id(), buffers) {
+            if let Some(id) = self.context().0.queues.retire(entry.id(), segments) {
                 return Some(entry.with_id(id).unpack());
             }
         }

@@ -17,11 +17,14 @@
 //! ```
 
 pub mod cm;
-mod cq;
+pub(crate) mod cq;
 mod memory;
 mod post;
 mod qp;
 mod receive;
+mod segment;
+mod sg_list;
+pub(crate) mod work_queue;
 
 pub use cq::CompletionQueue;
 pub use memory::{MemoryRegion, MemoryWindow};
@@ -31,3 +34,6 @@ pub use receive::SharedReceiveQueue;
 
 pub(crate) use qp::Manner;
 pub(crate) use receive::ReceiveQueue;
+pub(crate) use segment::{Segment, SegmentList};
+pub(crate) use sg_list::SgList;
+pub(crate) use work_queue::Holder;

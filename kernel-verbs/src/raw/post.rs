@@ -4,10 +4,10 @@
 use kernel_verbs_abi::submission::Head;
 use kernel_verbs_abi::verbs::{Access, Opcode, QpType, SendFlags, Sge};
 
+use super::sg_list::SgList;
+use super::work_queue::Holder;
 use super::{Manner, MemoryRegion, MemoryWindow, QueuePair, SharedReceiveQueue};
-use crate::memory::Local;
 use crate::submit::Payload;
-use crate::work_queue::Holder;
 use crate::{AddressHandle, Context, Error, PostError, Remote};
 
 /// The local side of a request.
@@ -23,7 +23,7 @@ pub enum Data<'a> {
 /// `Data` keeps nothing alive, so it must not be a `Source` of the safe API itself.
 struct Vouched<'a>(Data<'a>);
 
-impl Local for Vouched<'_> {
+impl SgList for Vouched<'_> {
     #[inline(always)]
     fn is_inline(&self) -> bool {
         matches!(self.0, Data::Inline(_))

@@ -12,11 +12,12 @@ use kernel_verbs_abi::verbs::{
     Errno, Gid, QpAttr, QpAttrMask, QpCapacity, QpState, QpType, SendFlags,
 };
 
+use super::segment::SegmentList;
+use super::sg_list::SgList;
+use super::work_queue::{Holder, QueueTable, Shape, WorkQueue};
 use super::{CompletionQueue, ReceiveQueue, SharedReceiveQueue};
-use crate::memory::Local;
 use crate::object::Object;
-use crate::work_queue::{Holder, QueueTable, Shape, WorkQueue};
-use crate::{Buffers, Context, Error, PostError, ProtectionDomain, Result};
+use crate::{Context, Error, PostError, ProtectionDomain, Result};
 
 /// What a queue pair is made of (`ibv_qp_init_attr`).
 #[derive(Clone, Copy)]
@@ -175,32 +176,38 @@ impl QueuePair {
         &self.object.context
     }
 
-    pub(crate) fn modify_and_reclaim(&self, attr: &QpAttr, mask: QpAttrMask) -> Result<Buffers> {
+    pub(crate) fn modify_and_reclaim(
+        &self,
+        attr: &QpAttr,
+        mask: QpAttrMask,
+    ) -> Result<SegmentList> {
         self.context().call(&ModifyQp { qp: self.object.handle(), mask, attr: *attr })?;
         if !mask.contains(QpAttrMask::STATE) {
-            return Ok(Buffers::new());
+            return Ok(SegmentList::new());
         }
         self.state.set(attr.state);
-        Ok(self
-            .queues()
-            .filter(|_| attr.state == QpState::RESET)
-            .flat_map(|queue| queue.reclaim())
-            .collect())
+        let mut segments = SegmentList::new();
+        if attr.state == QpState::RESET {
+            self.queues().for_each(|queue| segments.append(queue.reclaim()));
+        }
+        Ok(segments)
     }
 
-    pub(crate) fn release(&self) -> Result<Buffers> {
+    pub(crate) fn release(&self) -> Result<SegmentList> {
         if self.released.replace(true) {
-            return Ok(Buffers::new());
+            return Ok(SegmentList::new());
         }
         let context = &self.context().0;
         context.qp_numbers.borrow_mut().remove(&self.object.handle());
         self.object.destroy().inspect_err(|_| self.queues().for_each(QueueTable::leak))?;
-        Ok(self.queues().flat_map(|queue| context.queues.remove(queue)).collect())
+        let mut segments = SegmentList::new();
+        self.queues().for_each(|queue| segments.append(context.queues.remove(queue)));
+        Ok(segments)
     }
 
     /// Writes a send to the ring, or gives `memory` back. `head` has the user's identifier.
     #[inline(always)]
-    pub(crate) fn stage_send<M: Local>(
+    pub(crate) fn stage_send<M: SgList>(
         &self,
         mut head: Head,
         operands: [u64; 2],
@@ -253,7 +260,7 @@ impl QueuePair {
     }
 
     #[inline(always)]
-    fn check_send(&self, head: &Head, memory: &impl Local) -> Result<(), PostError> {
+    fn check_send(&self, head: &Head, memory: &impl SgList) -> Result<(), PostError> {
         let (count, state) = (head.count, self.state.get());
         if !state.takes_sends() {
             return Err(PostError::WrongState(state));
@@ -279,7 +286,7 @@ impl QueuePair {
 
     /// Writes a receive to the ring, or gives `memory` back.
     #[inline(always)]
-    pub(crate) fn stage_receive<M: Local>(
+    pub(crate) fn stage_receive<M: SgList>(
         &self,
         id: u64,
         memory: M,

@@ -8,10 +8,11 @@ use kernel_verbs_abi::command::{CreateSrq, ObjectKind, QuerySrq, SetSrqLimit};
 use kernel_verbs_abi::submission::{Head, RECEIVE, SHARED_RECEIVE};
 use kernel_verbs_abi::verbs::SrqAttr;
 
-use crate::memory::Local;
+use super::segment::SegmentList;
+use super::sg_list::SgList;
+use super::work_queue::{QueueTable, Shape, WorkQueue};
 use crate::object::Object;
-use crate::work_queue::{QueueTable, Shape, WorkQueue};
-use crate::{Buffers, Context, PostError, ProtectionDomain, Result};
+use crate::{Context, PostError, ProtectionDomain, Result};
 
 pub(crate) struct ReceiveQueue<const SHARED: bool> {
     pub queue: Rc<WorkQueue>,
@@ -27,7 +28,7 @@ impl<const SHARED: bool> ReceiveQueue<SHARED> {
 
     /// Writes a receive to the ring, or gives `memory` back.
     #[inline(always)]
-    pub fn stage<M: Local>(
+    pub fn stage<M: SgList>(
         &self,
         context: &Context,
         id: u64,
@@ -108,9 +109,9 @@ impl SharedReceiveQueue {
 }
 
 impl Shared {
-    pub fn release(&self) -> Result<Buffers> {
+    pub fn release(&self) -> Result<SegmentList> {
         if self.released.replace(true) {
-            return Ok(Buffers::new());
+            return Ok(SegmentList::new());
         }
         self.object.destroy().inspect_err(|_| QueueTable::leak(&self.receives.queue))?;
         Ok(self.object.context.0.queues.remove(&self.receives.queue))

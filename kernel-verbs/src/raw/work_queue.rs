@@ -9,8 +9,9 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::{mem, ptr};
 
+use super::segment::SegmentList;
+use crate::PostError;
 use crate::object::Object;
-use crate::{Buffers, PostError};
 
 const SEQUENCE_BITS: u32 = 42;
 const SEQUENCE_MASK: u64 = (1 << SEQUENCE_BITS) - 1;
@@ -19,7 +20,7 @@ const NO_SLOT: u64 = u64::MAX;
 #[derive(Default)]
 struct Slot {
     user_id: Cell<u64>,
-    buffers: Cell<Buffers>,
+    segments: Cell<SegmentList>,
     pin_count: Cell<usize>,
     /// In a shared queue: the occupant's sequence number, or else the next free slot.
     link: Cell<u64>,
@@ -61,15 +62,15 @@ struct LatestPin {
 
 /// Takes over the memory of one request. Public only so that sealed traits can name it.
 pub struct Holder<'a> {
-    pub(crate) buffers: Buffers,
+    pub(crate) segments: SegmentList,
     /// The queue, whether it is shared, and the request's sequence number.
     request: Option<(&'a WorkQueue, bool, u64)>,
 }
 
 impl Holder<'_> {
     /// Collects the buffers of a refused request, and keeps nothing alive.
-    pub(crate) fn for_refusal(buffers: Buffers) -> Self {
-        Self { buffers, request: None }
+    pub(crate) fn for_refusal(segments: SegmentList) -> Self {
+        Self { segments, request: None }
     }
 
     #[inline(always)]
@@ -174,11 +175,11 @@ impl WorkQueue {
             self.posted.set(sequence + 1);
         }
         let mut holder =
-            Holder { buffers: Buffers::new(), request: Some((self, shared, sequence)) };
+            Holder { segments: SegmentList::new(), request: Some((self, shared, sequence)) };
         hold(&mut holder);
-        if !holder.buffers.is_empty() {
+        if !holder.segments.is_empty() {
             // Retirement emptied the slot.
-            mem::forget(slot.buffers.replace(holder.buffers));
+            mem::forget(slot.segments.replace(holder.segments));
             self.holding.set(sequence + 1);
         }
     }
@@ -197,7 +198,7 @@ impl WorkQueue {
     /// Retires the request that `id` names and, in an ordered queue, all before it. Returns the
     /// user's identifier, or nothing for a stale one.
     #[inline(always)]
-    fn retire(&self, id: u64, buffers: &mut Buffers) -> Option<u64> {
+    fn retire(&self, id: u64, segments: &mut SegmentList) -> Option<u64> {
         let slot = self.slot(id);
         if self.shape.shared {
             if !slot.occupied.get() || slot.link.get() != id {
@@ -205,7 +206,7 @@ impl WorkQueue {
             }
             slot.occupied.set(false);
             slot.link.set(self.first_free.replace(self.index(id) as u64));
-            self.empty(id, buffers);
+            self.empty(id, segments);
             return Some(slot.user_id.get());
         }
         let (first, depth) = (self.retired(), u64::from(self.shape.depth));
@@ -217,7 +218,7 @@ impl WorkQueue {
         if self.holding.get() > first {
             (first..end).for_each(
                 #[inline(always)]
-                |sequence| self.empty(sequence, buffers),
+                |sequence| self.empty(sequence, segments),
             );
         }
         if self.latest.used_by.get() < end {
@@ -227,13 +228,13 @@ impl WorkQueue {
     }
 
     /// Takes back all that is outstanding, once the host has confirmed that it lets go.
-    pub fn reclaim(&self) -> Buffers {
-        let (mut buffers, oldest) = (Buffers::new(), self.retired());
+    pub fn reclaim(&self) -> SegmentList {
+        let (mut segments, oldest) = (SegmentList::new(), self.retired());
         self.credits_end.set(self.posted.get() + u64::from(self.shape.depth));
         (oldest..oldest + self.slots.len() as u64)
-            .for_each(|sequence| self.empty(sequence, &mut buffers));
+            .for_each(|sequence| self.empty(sequence, &mut segments));
         self.release_latest();
-        buffers
+        segments
     }
 
     #[inline(always)]
@@ -244,9 +245,9 @@ impl WorkQueue {
     }
 
     #[inline(always)]
-    fn empty(&self, sequence: u64, buffers: &mut Buffers) {
+    fn empty(&self, sequence: u64, segments: &mut SegmentList) {
         let slot = self.slot(sequence);
-        buffers.append(slot.buffers.take());
+        segments.append(slot.segments.take());
         if slot.pin_count.get() > 0 {
             let first = self.index(sequence) * self.shape.pins as usize;
             for place in first..first + slot.pin_count.take() {
@@ -285,7 +286,7 @@ impl QueueTable {
     }
 
     /// A queue that is never removed keeps its memory out of use for good.
-    pub fn remove(&self, queue: &WorkQueue) -> Buffers {
+    pub fn remove(&self, queue: &WorkQueue) -> SegmentList {
         let index = (queue.tag >> SEQUENCE_BITS) as usize;
         self.queues.borrow_mut()[index] = None;
         self.free.borrow_mut().push((index, queue.posted.get() & SEQUENCE_MASK));
@@ -294,8 +295,8 @@ impl QueueTable {
 
     /// Moves the buffers of a completed request to `buffers`, and returns the user's identifier.
     #[inline(always)]
-    pub fn retire(&self, id: u64, buffers: &mut Buffers) -> Option<u64> {
-        self.queues.borrow().get((id >> SEQUENCE_BITS) as usize)?.as_ref()?.retire(id, buffers)
+    pub fn retire(&self, id: u64, segments: &mut SegmentList) -> Option<u64> {
+        self.queues.borrow().get((id >> SEQUENCE_BITS) as usize)?.as_ref()?.retire(id, segments)
     }
 
     /// Keeps a queue that the host did not let go of, even after its context is dropped.
