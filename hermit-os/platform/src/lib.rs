@@ -13,9 +13,9 @@
 
 #![allow(unsafe_code, reason = "every module drives hardware")]
 
-mod interrupts;
 mod paging;
 mod pci;
+mod sleep;
 
 use std::ptr::NonNull;
 use std::sync::LazyLock;
@@ -47,8 +47,8 @@ impl Hermit {
     fn open() -> Self {
         let device = pci::Function::find(IVSHMEM)
             .expect("there is no hypercall device: boot with `univerbs run`");
-        interrupts::init();
-        device.enable(paging::map_registers(device.bar(1)), interrupts::VECTOR);
+        sleep::init();
+        device.enable(paging::map_registers(device.bar(1)), sleep::VECTOR);
         Self {
             registers: paging::map_registers(device.bar(0)),
             mailbox: paging::map_memory(device.bar(2), MAILBOX_BYTES),
@@ -68,7 +68,7 @@ unsafe impl kernel_verbs::Platform for Hermit {
     }
 
     fn sleep(&self, timeout: Duration) {
-        interrupts::sleep(timeout);
+        sleep::sleep(timeout);
     }
 
     fn physical_address(&self, address: usize) -> Option<u64> {
