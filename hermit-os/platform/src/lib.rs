@@ -21,50 +21,33 @@ use std::ptr::NonNull;
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use hermit_app_abi::{CONSOLE_PORT, PROXY_PEER};
-use kernel_verbs::MAILBOX_BYTES;
+use hermit_app_abi::CONSOLE_PORT;
+use hermit_app_ivshmem::Ivshmem;
 use x86_64::instructions::port::Port;
 
 pub use self::paging::scattered;
 
-const IVSHMEM: u32 = 0x1110_1af4;
-/// The doorbell's place among the 32-bit registers of BAR 0.
-const DOORBELL: usize = 3;
-
 static PLATFORM: LazyLock<Hermit> = LazyLock::new(Hermit::open);
 
-struct Hermit {
-    registers: NonNull<u32>,
-    mailbox: NonNull<u8>,
-}
-
-// SAFETY: both mappings are for good, and any thread may use them.
-unsafe impl Sync for Hermit {}
-// SAFETY: as for `Sync`.
-unsafe impl Send for Hermit {}
+struct Hermit(Ivshmem);
 
 impl Hermit {
     fn open() -> Self {
-        let device = pci::Function::find(IVSHMEM)
-            .expect("there is no hypercall device: boot with `univerbs run`");
         sleep::init();
-        device.enable(paging::map_registers(device.bar(1)), sleep::VECTOR);
-        Self {
-            registers: paging::map_registers(device.bar(0)),
-            mailbox: paging::map_memory(device.bar(2), MAILBOX_BYTES),
-        }
+        // SAFETY: `LazyLock` makes this the only driver, and `init` gave the vector its handler.
+        let device = unsafe { Ivshmem::open(&pci::Pc, sleep::VECTOR) };
+        Self(device.expect("there is no hypercall device: boot with `univerbs run`"))
     }
 }
 
 // SAFETY: the mailbox stays mapped, and Hermit never moves a page that is in use.
 unsafe impl kernel_verbs::Platform for Hermit {
     fn mailbox(&self) -> NonNull<u8> {
-        self.mailbox
+        self.0.mailbox()
     }
 
     fn ring_doorbell(&self) {
-        // SAFETY: the register is mapped, and only wakes the proxy.
-        unsafe { self.registers.add(DOORBELL).write_volatile(u32::from(PROXY_PEER) << 16) };
+        self.0.ring_doorbell();
     }
 
     fn sleep(&self, timeout: Duration) {
