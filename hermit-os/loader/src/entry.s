@@ -27,6 +27,17 @@ loader_entry:
     add $0x200000, %eax
     jnc .Lnext_page
 
+    # The first 2 MiB have small pages, since the kernel maps one again to start its processors.
+    movl $.Llevel1 + 3, .Llevel2
+    mov $.Llevel1, %edi
+    mov $3, %eax
+.Lnext_small_page:
+    mov %eax, (%edi)
+    add $8, %edi
+    add $0x1000, %eax
+    cmp $0x200000, %eax
+    jb .Lnext_small_page
+
     mov $.Llevel4, %eax
     mov %eax, %cr3
     mov $0x620, %eax                    # PAE, SSE, SSE exceptions
@@ -65,6 +76,7 @@ loader_entry:
 .Llevel4: .skip 4096
 .Llevel3: .skip 4096
 .Llevel2: .skip 4 * 4096
+.Llevel1: .skip 4096
     .skip 65536
 .Lstack_top:
 .popsection

@@ -2,8 +2,8 @@
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, PoisonError};
 
-use x86_64::instructions::interrupts::without_interrupts;
 use x86_64::registers::control::Cr3;
 use x86_64::structures::paging::{
     FrameAllocator, Mapper, OffsetPageTable, Page, PageTable, PageTableFlags as Flags, PhysFrame,
@@ -17,13 +17,15 @@ const DATA: Flags = Flags::PRESENT.union(Flags::WRITABLE).union(Flags::NO_EXECUT
 /// The next free address under the second entry of the root table, which the kernel does not use.
 static UNUSED: AtomicU64 = AtomicU64::new(1 << 39);
 
-/// No other thread, and so no other user of the tables, runs while interrupts are off.
+/// The kernel changes its own entries meanwhile, but none that leads to a page in use, and none
+/// under the root's second entry. The lock keeps this crate's threads apart.
 fn with_tables<T>(act: impl FnOnce(&mut OffsetPageTable<'_>) -> T) -> T {
-    without_interrupts(|| {
-        let root = Cr3::read().0.start_address().as_u64() as *mut PageTable;
-        // SAFETY: each table is at its physical address, and `act` does not enter the kernel.
-        act(&mut unsafe { OffsetPageTable::new(&mut *root, VirtAddr::zero()) })
-    })
+    static LOCK: Mutex<()> = Mutex::new(());
+
+    let _lock = LOCK.lock().unwrap_or_else(PoisonError::into_inner);
+    let root = Cr3::read().0.start_address().as_u64() as *mut PageTable;
+    // SAFETY: each table is at its physical address, and nobody else writes what `act` uses.
+    act(&mut unsafe { OffsetPageTable::new(&mut *root, VirtAddr::zero()) })
 }
 
 pub fn physical_address(address: usize) -> Option<u64> {
@@ -37,7 +39,8 @@ fn leak_page() -> u64 {
     physical_address(page.expose_provenance()).expect("the heap is mapped")
 }
 
-/// Pages for new tables. They are taken from the heap beforehand, since that enters the kernel.
+/// Pages for new tables. They are taken from the heap beforehand, since finding their addresses
+/// needs the tables.
 struct Spare(Vec<u64>);
 
 // SAFETY: each page was leaked for this, and leaves the list once.
@@ -75,12 +78,7 @@ pub fn map_memory(address: u64, bytes: usize) -> NonNull<u8> {
     map(&(address..address + bytes as u64).step_by(PAGE_BYTES).collect::<Vec<_>>(), DATA)
 }
 
-/// A zeroed, page-aligned buffer whose pages are in falling physical order. It is never freed.
-///
-/// # Panics
-/// Unless this is Hermit OS.
 pub fn scattered(bytes: usize) -> &'static mut [u8] {
-    crate::assert_hermit();
     let mut pages: Vec<_> = (0..bytes.div_ceil(PAGE_BYTES)).map(|_| leak_page()).collect();
     pages.sort_unstable_by(|one, other| other.cmp(one));
     // SAFETY: the pages were just mapped, and nothing else refers to them.
