@@ -1,6 +1,6 @@
 //! `std` beside verbs: threads draw tickets from one counter, by RDMA atomics.
 //!
-//! A context stays on its thread, so each opens its own. Channels carry the QP numbers.
+//! Each thread opens a context of its own, and channels carry the QP numbers.
 #![allow(clippy::print_stdout, reason = "this is a guest")]
 
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -15,13 +15,13 @@ use kernel_verbs::{
 const WORKERS: usize = 3;
 const TICKETS_EACH: usize = 100;
 
-/// One thread's ends of two channels.
-type Line = (Sender<u32>, Receiver<u32>);
+/// One thread's ends of the two channels between it and its peer.
+type Channels = (Sender<u32>, Receiver<u32>);
 
 fn connect(
     pd: &ProtectionDomain,
     cq: &CompletionQueue,
-    (out, back): Line,
+    (out, back): Channels,
 ) -> Result<QueuePair<RC>> {
     let port = pd.context().port(1)?;
     let qp = pd.create_qp::<RC>(&QpConfig::new(cq))?.init(&port, Access::REMOTE_ATOMIC)?;
@@ -34,10 +34,10 @@ fn connect(
     Ok(qp)
 }
 
-fn draw_tickets(line: Line, counter: Remote) -> Result<Vec<u64>> {
+fn draw_tickets(channels: Channels, counter: Remote) -> Result<Vec<u64>> {
     let context = Context::open()?;
     let (pd, cq) = (context.alloc_pd()?, context.create_cq(4)?);
-    let (qp, ticket) = (connect(&pd, &cq, line)?, pd.region(8, Access::empty())?);
+    let (qp, ticket) = (connect(&pd, &cq, channels)?, pd.region(8, Access::empty())?);
     let draw = |_| {
         qp.post(Request::fetch_add(ticket.slice(..), counter, 1))?;
         cq.wait(Duration::from_secs(10))?.check()?;
@@ -54,8 +54,8 @@ fn main() -> Result<()> {
 
     let start_worker = |_| {
         let ((to_worker, from_main), (to_main, from_worker)) = (channel(), channel());
-        let place = counter.remote(0);
-        let worker = thread::spawn(move || draw_tickets((to_main, from_main), place));
+        let remote = counter.remote(0);
+        let worker = thread::spawn(move || draw_tickets((to_main, from_main), remote));
         Ok((worker, connect(&pd, &cq, (to_worker, from_worker))?))
     };
     let workers = (0..WORKERS).map(start_worker).collect::<Result<Vec<_>>>()?;

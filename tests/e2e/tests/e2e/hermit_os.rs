@@ -21,10 +21,31 @@ on_both_devices! {
 /// Without a spin, every wait is a sleep. With 4 GiB, the heap crosses the PCI hole.
 #[test]
 fn threads_share_the_device() {
-    for flags in ["", "--spin 0", "--memory 4G"] {
+    for flags in ["", "--spin 0", "--memory 4G", "--cpus 3"] {
         let finished = univerbs!("run {} -d soft0 {flags}", hermit_os_image("threads")).success();
         assert_eq!(finished.stdout, "3 threads drew 300 different tickets on soft0\n");
     }
+}
+
+#[track_caller]
+fn assert_uses_processors(cpus: u32, flags: &str) {
+    let image = hermit_os_image("processors");
+    let finished = univerbs!("run {image} -d soft0 --cpus {cpus} {flags}").success();
+    assert_eq!(finished.stdout, format!("threads ran on {cpus} of {cpus} processors\n"));
+}
+
+#[test]
+fn threads_run_and_sleep_on_every_processor() {
+    for (cpus, flags) in [(1, "--spin 0"), (2, ""), (4, "--spin 0")] {
+        assert_uses_processors(cpus, flags);
+    }
+}
+
+/// Under KVM the kernel uses the x2APIC, which is reached in another way.
+#[test]
+#[ignore = "needs kvm"]
+fn threads_run_and_sleep_on_every_processor_under_kvm() {
+    assert_uses_processors(2, "--accel kvm --spin 0");
 }
 
 #[test]
