@@ -1,59 +1,59 @@
 //! An open device.
 
-use alloc::rc::Rc;
-use core::cell::RefCell;
+use alloc::sync::Arc;
 use core::{fmt, mem};
 
 use hashbrown::HashMap;
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::{
-    Command, Destroy, ObjectKind, Open, QueryDevice, QueryGid, QueryPkey, QueryPort,
+    Command, Destroy, ObjectKind, QueryDevice, QueryGid, QueryPkey, QueryPort,
 };
 use kernel_verbs_abi::sleep::Activity;
 use kernel_verbs_abi::verbs::{DeviceAttr, DeviceFeatures, GidEntry, PortAttr};
-use zerocopy::IntoBytes;
 
+use crate::clock::Deadline;
+use crate::error::Result;
+use crate::in_use::InUse;
 use crate::link::Link;
-use crate::pages::{NewRing, Pages};
-use crate::raw::work_queue::QueueTable;
+use crate::mutex::Mutex;
 use crate::readiness::ContextEvents;
-use crate::submit::{RING_SLOTS, Submitter};
-use crate::time::Deadline;
-use crate::wait::Wait;
-use crate::{Result, Wake};
+use crate::request_id::IndexPool;
+use crate::submit::Rings;
+use crate::wait::{Wait, Wake};
 
-/// An open device (`ibv_context`). Clones share it, and it closes after the last of its objects.
+/// An open device. Clones share it, on any thread, and it closes after the last of its objects.
 #[derive(Clone)]
-pub struct Context(pub(crate) Rc<State>);
+#[doc(alias("ibv_context", "ibv_close_device"))]
+pub struct Context(pub(crate) Arc<State>);
 
 pub(crate) struct State {
-    pub submitter: Submitter,
-    pub queues: QueueTable,
-    /// Events name a QP by its handle, and users by its number.
-    pub qp_numbers: RefCell<HashMap<Handle, u32>>,
-    pub events: ContextEvents,
+    link: &'static Link,
     device: DeviceAttr,
-    ring: Option<Pages>,
+    pub events: ContextEvents,
+    rings: Arc<Rings>,
+    in_use: InUse,
+    srq_indices: Mutex<IndexPool>,
+    /// Events name a QP by its handle, and users by its number.
+    qp_numbers: Mutex<HashMap<Handle, u32>>,
 }
 
 impl Context {
     /// Opens the device that the command line chose.
+    #[doc(alias("ibv_open_device", "ibv_get_device_list"))]
     pub fn open() -> Result<Self> {
         let link = Link::get()?;
-        let ring = NewRing::new(link, "open_device", RING_SLOTS, 1)?;
-        let open = Open { ring: ring.place };
-        let opened = link.call_with(Handle::NONE, &open, ring.runs.as_bytes(), &mut []);
-        let (pages, (handle, _)) = ring.pages.offered(opened)?;
+        let rings = Arc::new(Rings::open(link)?);
         let mut state = State {
-            submitter: Submitter::new(link, handle, ring.memory),
-            queues: QueueTable::default(),
-            qp_numbers: RefCell::default(),
-            events: ContextEvents::new(link, handle),
+            link,
             device: DeviceAttr::default(),
-            ring: Some(pages),
+            events: ContextEvents::new(link, rings.context),
+            rings,
+            in_use: InUse::default(),
+            srq_indices: Mutex::default(),
+            qp_numbers: Mutex::default(),
         };
-        state.device = link.call(handle, &QueryDevice {})?;
-        Ok(Self(Rc::new(state)))
+        state.device = link.call(state.rings.context, &QueryDevice {})?;
+        Ok(Self(Arc::new(state)))
     }
 
     /// The device's identity and limits, lowered to this guest's quotas.
@@ -94,31 +94,62 @@ impl Context {
 
     #[inline(always)]
     pub(crate) fn link(&self) -> &'static Link {
-        self.0.submitter.link
+        self.0.link
+    }
+
+    pub(crate) fn handle(&self) -> Handle {
+        self.0.rings.context
     }
 
     #[inline(always)]
     pub(crate) fn is(&self, other: &Self) -> bool {
-        Rc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn rings(&self) -> &Arc<Rings> {
+        &self.0.rings
+    }
+
+    pub(crate) fn in_use(&self) -> &InUse {
+        &self.0.in_use
+    }
+
+    pub(crate) fn srq_indices(&self) -> &Mutex<IndexPool> {
+        &self.0.srq_indices
+    }
+
+    pub(crate) fn add_qp(&self, qp: Handle, number: u32) {
+        self.0.qp_numbers.lock().insert(qp, number);
+    }
+
+    pub(crate) fn remove_qp(&self, qp: Handle) {
+        self.0.qp_numbers.lock().remove(&qp);
+    }
+
+    /// The number of a queue pair, unless it has been destroyed.
+    pub(crate) fn qp_number(&self, qp: Handle) -> Option<u32> {
+        self.0.qp_numbers.lock().get(&qp).copied()
     }
 
     pub(crate) fn call<C: Command>(&self, command: &C) -> Result<C::Reply> {
         self.call_with(command, &[])
     }
 
+    /// Makes a control verb, after destroying the dropped objects that requests no longer name.
     pub(crate) fn call_with<C: Command>(&self, command: &C, tail: &[u8]) -> Result<C::Reply> {
-        // An open batch may name the object that this call destroys.
-        self.0.submitter.publish();
-        let (reply, _) = self.link().call_with(self.0.submitter.context, command, tail, &mut [])?;
+        self.0.in_use.destroy_unused();
+        let (reply, _) = self.link().call_with(self.handle(), command, tail, &mut [])?;
         Ok(reply)
     }
 }
 
 impl Drop for State {
     fn drop(&mut self) {
-        let Submitter { link, context, .. } = self.submitter;
-        if link.call(context, &Destroy { kind: ObjectKind::CONTEXT, object: context }).is_err() {
-            mem::forget(self.ring.take());
+        let context = self.rings.context;
+        let destroy = Destroy { kind: ObjectKind::CONTEXT, object: context };
+        if self.link.call(context, &destroy).is_err() {
+            // The proxy may still read and write them.
+            mem::forget(self.rings.clone());
         }
     }
 }

@@ -4,11 +4,12 @@ use core::ops::Deref;
 
 use kernel_verbs_abi::verbs::{WcStatus, WorkCompletion};
 
+use crate::clock::Deadline;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Buffers};
+use crate::pollable::{Pollable, Probe};
 use crate::raw::{self, cq::Notify};
-use crate::time::Deadline;
 
 /// A finished request. It derefs to the fields of `ibv_wc`.
 #[derive(Debug)]
@@ -27,6 +28,10 @@ impl Deref for Completion {
 }
 
 impl Completion {
+    pub(crate) fn new(wc: WorkCompletion, buffers: Buffers) -> Self {
+        Self { wc, buffers }
+    }
+
     /// Turns a failure into an [`Error`], and drops its buffers.
     #[inline(always)]
     pub fn check(self) -> Result<Self> {
@@ -51,7 +56,8 @@ impl Completion {
     }
 }
 
-/// A completion queue (`ibv_cq`). Clones share it.
+/// A completion queue (`ibv_cq`). Clones share it. Any number of threads may poll it or wait on it, and
+/// each completion goes to one of them.
 #[derive(Clone)]
 pub struct CompletionQueue(pub(crate) raw::CompletionQueue);
 
@@ -68,10 +74,7 @@ impl CompletionQueue {
     pub fn poll(&self) -> Result<Option<Completion>> {
         self.0.begin_poll();
         let mut buffers = Buffers::new();
-        match self.0.take(&mut buffers.0) {
-            Some(wc) => Ok(Some(Completion { wc, buffers })),
-            None => self.0.check_empty().map(|()| None),
-        }
+        Ok(self.0.take(&mut buffers.0, true)?.map(|wc| Completion { wc, buffers }))
     }
 
     /// Passes up to `most` completions to `handle` in one poll, and returns how many.
@@ -85,12 +88,9 @@ impl CompletionQueue {
         let mut count = 0;
         while count < most {
             let mut buffers = Buffers::new();
-            let Some(wc) = self.0.take(&mut buffers.0) else { break };
+            let Some(wc) = self.0.take(&mut buffers.0, count == 0)? else { break };
             handle(Completion { wc, buffers })?;
             count += 1;
-        }
-        if count == 0 {
-            self.0.check_empty()?;
         }
         Ok(count)
     }
@@ -105,8 +105,7 @@ impl CompletionQueue {
         )?
     }
 
-    /// The next completion, as a future for [`Context::block_on`] or an executor that calls
-    /// [`Context::wake_tasks`]. Dropping the future loses nothing.
+    /// The next completion, as a future. Dropping the future loses nothing.
     pub async fn next(&self) -> Result<Completion> {
         self.0.readiness().when(|| self.poll().transpose()).await?
     }
@@ -146,5 +145,11 @@ impl CompletionQueue {
     /// Names it in asynchronous events.
     pub fn handle(&self) -> u32 {
         self.0.handle()
+    }
+}
+
+impl Pollable for CompletionQueue {
+    fn probe(&self) -> Result<Probe> {
+        self.0.probe()
     }
 }

@@ -54,12 +54,10 @@ impl Context {
                 ObjectKind::PORT => Subject::Port(event.object as u8),
                 ObjectKind::CQ => Subject::Cq(event.object),
                 ObjectKind::SRQ => Subject::Srq(event.object),
-                ObjectKind::QP => {
-                    match self.0.qp_numbers.borrow().get(&Handle { bits: event.object }) {
-                        Some(&number) => Subject::Qp(number),
-                        None => continue,
-                    }
-                }
+                ObjectKind::QP => match self.qp_number(Handle { bits: event.object }) {
+                    Some(number) => Subject::Qp(number),
+                    None => continue,
+                },
                 _ => Subject::Device,
             };
             return Ok(AsyncEvent { kind: event.kind, subject });

@@ -27,21 +27,23 @@
 //! | open the device | [`Context`], [`Port`], [`ProtectionDomain`] |
 //! | get memory | [`Buffer`] (exclusive), [`SharedBuffer`] (read-only), [`Region`] (remotely accessible) |
 //! | post | [`QueuePair`], [`Request`], [`SharedReceiveQueue`] |
-//! | complete | [`CompletionQueue`], [`Completion`] |
+//! | complete | [`CompletionQueue`], [`Completion`], [`PendingRequest`] |
 //! | wait for many things | [`WaitSet`], [`Executor`], [`time`] |
 //! | connect by address | [`cm`], [`Port::resolve`] |
 //! | write C-style verbs | [`raw`] |
 //! | run on another kernel | [`Platform`], [`attach`] |
 //!
 //! Safe code cannot corrupt memory: a posted buffer belongs to its queue until a completion hands
-//! it back. Posting and polling allocate nothing and take no lock. A context and all that is made
-//! from it stay on one thread; each thread may open its own.
+//! it back. Any thread may use any object. A thread that has its own queue pair and completion queue
+//! posts and polls without an allocation or an atomic instruction; only queues that threads share
+//! take a mutex.
 #![no_std]
 
 extern crate alloc;
 
 mod address;
 mod attach;
+mod biased_lock;
 mod block_on;
 mod clock;
 pub mod cm;
@@ -52,6 +54,7 @@ mod device;
 mod error;
 mod event;
 mod executor;
+mod in_use;
 mod link;
 mod memory;
 mod mutex;
@@ -59,6 +62,7 @@ mod object;
 mod pages;
 mod path;
 mod pd;
+mod pending;
 mod platform;
 mod pollable;
 mod port;
@@ -68,12 +72,15 @@ mod reactor;
 mod readiness;
 mod refused;
 mod request;
+mod request_id;
+mod ring_choice;
 mod run_queue;
 mod sleepers;
 mod srq;
 mod stream;
 mod submit;
 mod sync;
+mod threads;
 pub mod time;
 mod wait;
 mod wait_set;
@@ -95,6 +102,7 @@ pub use memory::{
 };
 pub use path::Path;
 pub use pd::ProtectionDomain;
+pub use pending::PendingRequest;
 pub use platform::Platform;
 pub use pollable::{Pollable, StopRequest};
 pub use port::Port;

@@ -105,6 +105,11 @@ impl Link {
         self.call_locked(&mut self.sequence.lock(), context, command, tail, reply_tail)
     }
 
+    /// Whether some thread is in a hypercall.
+    pub fn is_in_call(&self) -> bool {
+        self.sequence.is_locked()
+    }
+
     /// As [`call_with`](Self::call_with), but gives `None` if another thread is in a hypercall.
     pub fn try_call_with<C: Command>(
         &self,

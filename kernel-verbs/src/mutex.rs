@@ -10,7 +10,6 @@ use core::time::Duration;
 use crate::platform::{futex_wait, futex_wake};
 
 pub(crate) type Mutex<T> = lock_api::Mutex<RawMutex, T>;
-pub(crate) type MutexGuard<'a, T> = lock_api::MutexGuard<'a, RawMutex, T>;
 
 const UNLOCKED: u32 = 0;
 const LOCKED: u32 = 1;

@@ -5,6 +5,7 @@ use alloc::alloc::{Layout, alloc_zeroed, dealloc};
 use alloc::format;
 use alloc::vec::Vec;
 use core::ptr::NonNull;
+use core::sync::atomic::AtomicU64;
 
 use kernel_verbs_abi::command::{PageRun, RingLocation};
 use kernel_verbs_abi::mailbox::BODY_BYTES;
@@ -12,8 +13,8 @@ use kernel_verbs_abi::shared::{LINE_BYTES, SharedLines};
 use kernel_verbs_abi::verbs::Errno;
 use kernel_verbs_abi::{CONTROL_BYTES, PAGE_BYTES, RingMemory};
 
+use crate::error::{Error, Result};
 use crate::link::Link;
-use crate::{Error, Result};
 
 const PAGE: usize = PAGE_BYTES as usize;
 /// What fits the mailbox behind a command.
@@ -27,12 +28,15 @@ pub(crate) struct Pages {
     allocation: Option<Layout>,
 }
 
+// SAFETY: it owns the memory as a `Box` would, and gives out only a raw pointer to it.
+unsafe impl Send for Pages {}
+
 impl Pages {
     /// Whole pages, so that the host maps nothing else along with them.
     pub fn zeroed(verb: &'static str, length: usize) -> Result<Self> {
         let allocate = || {
             let layout = Layout::from_size_align(length.max(1), PAGE).ok()?.pad_to_align();
-            // SAFETY: the size is not zero.
+            // SAFETY: `alloc_zeroed` needs a size above zero, and this is at least one page.
             let start = NonNull::new(unsafe { alloc_zeroed(layout) })?;
             Some(Self { start, length, allocation: Some(layout) })
         };
@@ -71,7 +75,7 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         if let Some(layout) = self.allocation {
-            // SAFETY: `zeroed` allocated it with this layout.
+            // SAFETY: only `zeroed` sets `allocation`, to the layout with which it allocated `start`.
             unsafe { dealloc(self.start.as_ptr(), layout) };
         }
     }
@@ -82,7 +86,7 @@ pub(crate) struct NewRing<const LINES: usize = 0> {
     pub pages: Pages,
     /// Valid only while `pages` lives, so the two are stored together.
     pub memory: RingMemory<SharedLines<LINES>>,
-    pub place: RingLocation,
+    pub location: RingLocation,
     pub runs: Vec<PageRun>,
 }
 
@@ -94,8 +98,16 @@ impl<const LINES: usize> NewRing<LINES> {
         let runs = page_runs(link, verb, pages.start.as_ptr().expose_provenance(), pages.length)?;
         // SAFETY: the pages hold the whole ring, and its owner drops them after its last use.
         let memory = unsafe { RingMemory::at(pages.start, lines) };
-        Ok(Self { pages, memory, place: RingLocation { offset: 0, slots }, runs })
+        Ok(Self { pages, memory, location: RingLocation { offset: 0, slots }, runs })
     }
+}
+
+/// A ring in which nothing ever arrives.
+pub(crate) fn empty_ring() -> RingMemory<SharedLines> {
+    static ZEROS: [AtomicU64; (CONTROL_BYTES + LINE_BYTES) / 8] = [const { AtomicU64::new(0) }; _];
+    // SAFETY: the static is aligned to 8, and has room for a ring of one line. It consists of
+    // atomics, so it may be written through a shared reference.
+    unsafe { RingMemory::at(NonNull::from(&ZEROS).cast(), 1) }
 }
 
 /// The physical pages under a virtual range, in order.
@@ -106,7 +118,7 @@ pub(crate) fn page_runs(
     length: usize,
 ) -> Result<Vec<PageRun>> {
     let unreachable = |at: usize| {
-        let hint = format!("address {at:#x} has no physical page: use memory from the heap");
+        let hint = format!("address {at:#x} has no physical page: register only memory in RAM");
         Error::verb(verb, Errno::EFAULT, hint)
     };
     let end = address.checked_add(length).ok_or_else(|| unreachable(usize::MAX))?;

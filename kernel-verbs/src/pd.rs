@@ -1,15 +1,16 @@
 //! Protection domains.
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 
 use kernel_verbs_abi::command::{AllocPd, ObjectKind};
 
+use crate::context::Context;
+use crate::error::Result;
 use crate::object::Object;
-use crate::{Context, Result};
 
 /// A protection domain (`ibv_pd`): its queue pairs reach only its memory. Clones share it.
 #[derive(Clone)]
-pub struct ProtectionDomain(pub(crate) Rc<Object>);
+pub struct ProtectionDomain(pub(crate) Arc<Object>);
 
 impl ProtectionDomain {
     /// The context that it belongs to.
@@ -22,6 +23,6 @@ impl Context {
     /// Allocates a protection domain.
     pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
         let handle = self.call(&AllocPd {})?;
-        Ok(ProtectionDomain(Rc::new(Object::new(self, ObjectKind::PD, handle))))
+        Ok(ProtectionDomain(Arc::new(Object::new(self, ObjectKind::PD, handle))))
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, PostError};
 use crate::memory::Buffers;
-use crate::raw::{Holder, SegmentList, SgList};
+use crate::raw::SgList;
 
 /// A request that was not posted, with the buffers that it took.
 #[derive(Debug, thiserror::Error)]
@@ -11,7 +11,7 @@ use crate::raw::{Holder, SegmentList, SgList};
 pub struct Refused {
     /// Why.
     pub error: PostError,
-    /// Its place in the list. Earlier requests were posted; this one and later ones were not.
+    /// Its index in the list. Earlier requests were posted; this one and later ones were not.
     pub index: usize,
     /// The exclusive buffers of all that were not posted, in order.
     pub buffers: Buffers,
@@ -27,8 +27,6 @@ impl Refused {
     #[inline(always)]
     pub(crate) fn new(error: PostError, memory: impl SgList) -> Self {
         core::hint::cold_path();
-        let mut holder = Holder::for_refusal(SegmentList::new());
-        memory.hand_over(&mut holder);
-        Self { error, index: 0, buffers: Buffers(holder.segments) }
+        Self { error, index: 0, buffers: Buffers(memory.into_segments()) }
     }
 }

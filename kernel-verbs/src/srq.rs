@@ -1,13 +1,15 @@
 //! Shared receive queues.
 
-use alloc::rc::Rc;
+use kernel_verbs_abi::verbs::SrqAttr;
 
-use kernel_verbs_abi::verbs::{Errno, SrqAttr};
+use crate::error::Result;
+use crate::memory::{Buffers, Sink};
+use crate::pd::ProtectionDomain;
+use crate::raw;
+use crate::refused::Refused;
 
-use crate::{Buffers, Error, ProtectionDomain, Refused, Result, Sink, raw};
-
-/// Receives that many queue pairs draw on (`ibv_srq`). Clones share it. Its buffers come back in
-/// any order, and do not flush when a queue pair fails.
+/// Receives that many queue pairs draw on (`ibv_srq`). Clones share it, and any number of
+/// threads may post to it. Its buffers come back in any order, and do not flush when a queue pair fails.
 #[derive(Clone)]
 pub struct SharedReceiveQueue(pub(crate) raw::SharedReceiveQueue);
 
@@ -22,8 +24,7 @@ impl SharedReceiveQueue {
     /// Posts a receive into `memory`.
     #[inline(always)]
     pub fn post_receive(&self, id: u64, memory: impl Sink) -> Result<(), Refused> {
-        let staged = self.0.0.receives.stage(self.0.context(), id, memory, true);
-        staged.map_err(|(error, memory)| Refused::new(error, memory))
+        self.0.post_one(id, memory).map_err(|(error, memory)| Refused::new(error, memory))
     }
 
     /// Asks for one event when fewer than `limit` receives remain.
@@ -44,10 +45,6 @@ impl SharedReceiveQueue {
     /// Destroys it, and returns the buffers that it still held. It fails with `EBUSY` while a queue
     /// pair or a clone is alive.
     pub fn destroy(self) -> Result<Buffers> {
-        let hint = "a queue pair or a clone still uses the shared receive queue";
-        Rc::into_inner(self.0.0)
-            .ok_or_else(|| Error::verb("destroy", Errno::EBUSY, hint))?
-            .release()
-            .map(Buffers)
+        self.0.release().map(Buffers)
     }
 }

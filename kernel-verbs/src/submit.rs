@@ -1,92 +1,178 @@
-//! A context's end of the data path: the submission ring, and waking the proxy.
+//! A context's submission rings, one for each thread that posts, and waking the proxy.
 
-use core::hint::cold_path;
+use alloc::boxed::Box;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU64, compiler_fence};
 use core::time::Duration;
 
-use kernel_verbs_abi::command::Drain;
-use kernel_verbs_abi::mailbox::{DataPath, Mailbox};
+use kernel_verbs_abi::Handle;
+use kernel_verbs_abi::command::{Drain, Open, OpenRing};
+use kernel_verbs_abi::mailbox::DataPath;
 use kernel_verbs_abi::shared::SharedLines;
 use kernel_verbs_abi::sleep::{Activity, Waker};
 use kernel_verbs_abi::submission::{self, Producer};
-use kernel_verbs_abi::{Handle, RingMemory};
+use spin::Once;
+use zerocopy::IntoBytes;
 
-use crate::PostError;
+use crate::biased_lock::{BiasedLock, Guard};
+use crate::error::{PostError, Result};
 use crate::link::Link;
+use crate::mutex::Mutex;
+use crate::pages::{NewRing, Pages};
+use crate::ring_choice::RingSet;
+use crate::threads;
 use crate::wait::Wait;
 
-pub(crate) const RING_SLOTS: u32 = 1024;
-/// The proxy never stalls the ring, so room is only a matter of its getting a turn.
+const RING_SLOTS: u32 = 1024;
+/// Beside the first. The proxy looks at every ring in each turn, so further threads share these.
+const MAX_FURTHER_RINGS: usize = 64;
+/// The proxy never stalls a ring, so room is only a matter of its getting a turn.
 const ROOM_TIMEOUT: Duration = Duration::from_secs(10);
 
 type Slots = SharedLines<{ RING_SLOTS as usize }>;
 pub(crate) type Payload = submission::Payload<Slots>;
+pub(crate) type LockedRing<'a> = Guard<'a, Ring>;
 
-pub(crate) struct Submitter {
-    pub ring: Producer<Slots>,
-    pub link: &'static Link,
-    pub context: Handle,
-    mailbox: &'static Mailbox,
+/// The guest's end of one ring.
+pub(crate) struct Ring {
+    pub producer: Producer<Slots>,
+    /// Nonzero while the proxy will find a request without being told.
+    proxy_polls: &'static AtomicU64,
     waker: Waker,
-    by_hypercall: bool,
+    _pages: Pages,
 }
 
-impl Submitter {
-    pub fn new(link: &'static Link, context: Handle, memory: RingMemory<Slots>) -> Self {
-        Self {
-            ring: Producer::new(memory),
+struct ThreadRing {
+    thread: Option<usize>,
+    ring: BiasedLock<Ring>,
+}
+
+impl ThreadRing {
+    fn new(link: &'static Link, producer: Producer<Slots>, pages: Pages) -> Self {
+        static NEVER: AtomicU64 = AtomicU64::new(0);
+        let by_hypercall = link.data_path == DataPath::HYPERCALL;
+        let proxy_polls = if by_hypercall { &NEVER } else { link.mailbox.proxy_polls() };
+        let ring = Ring { producer, proxy_polls, waker: Waker::default(), _pages: pages };
+        Self { thread: threads::current(), ring: BiasedLock::new(ring) }
+    }
+}
+
+/// The rings stay until the context closes. A thread that has ended leaves its ring to the next
+/// one that gets its thread pointer.
+pub(crate) struct Rings {
+    pub link: &'static Link,
+    pub context: Handle,
+    first: ThreadRing,
+    /// They are filled from the start, by the holder of `opening`.
+    further: [Once<Box<ThreadRing>>; MAX_FURTHER_RINGS],
+    opening: Mutex<()>,
+    /// An attempt to open a ring has failed, so no post pays for another.
+    are_exhausted: AtomicBool,
+}
+
+impl Rings {
+    /// Opens a context, with its first ring.
+    pub fn open(link: &'static Link) -> Result<Self> {
+        let NewRing { pages, memory, location, runs } =
+            NewRing::new(link, "open_device", RING_SLOTS, 1)?;
+        let opened =
+            link.call_with(Handle::NONE, &Open { ring: location }, runs.as_bytes(), &mut []);
+        let (pages, (context, _)) = pages.offered(opened)?;
+        Ok(Self {
             link,
             context,
-            mailbox: &link.mailbox,
-            waker: Waker::default(),
-            by_hypercall: link.data_path == DataPath::HYPERCALL,
-        }
+            first: ThreadRing::new(link, Producer::new(memory), pages),
+            further: [const { Once::new() }; _],
+            opening: Mutex::new(()),
+            are_exhausted: AtomicBool::new(false),
+        })
     }
 
+    /// Opens a ring for this thread. A post must not wait behind another thread's hypercall, so it
+    /// gives `None` if there is one, and a later post tries again.
+    fn open_further(&self) -> Result<Option<&ThreadRing>> {
+        let (link, opening) = (self.link, self.opening.try_lock());
+        let unused = self.further.iter().find(|ring| !ring.is_completed());
+        let Some(unused) = unused.filter(|_| opening.is_some() && !link.is_in_call()) else {
+            return Ok(None);
+        };
+        let NewRing { pages, memory, location, runs } =
+            NewRing::new(link, "open_ring", RING_SLOTS, 1)?;
+        let command = OpenRing { ring: location };
+        let Some(opened) = link.try_call_with(self.context, &command, runs.as_bytes(), &mut [])
+        else {
+            return Ok(None);
+        };
+        let ring = ThreadRing::new(link, Producer::new(memory), pages.offered(opened)?.0);
+        Ok(Some(unused.call_once(|| Box::new(ring))))
+    }
+
+    /// Unlocks `ring`, and makes sure that the proxy takes what has been published there.
     #[inline(always)]
-    pub fn reserve(&self, slots: u64) -> Result<(), PostError> {
-        if self.ring.has_room(slots) { Ok(()) } else { self.wait_for_room(slots) }
+    pub fn announce(&self, ring: LockedRing<'_>) {
+        // The promise to poll must be read after the request has been stored.
+        compiler_fence(SeqCst);
+        if ring.proxy_polls.load(Relaxed) == 0 {
+            self.wake_proxy(ring);
+        }
     }
 
     #[cold]
-    fn wait_for_room(&self, slots: u64) -> Result<(), PostError> {
-        self.publish();
-        Wait::new(self.link, Activity::ROOM, ROOM_TIMEOUT.into())
-            .until(|| self.ring.has_room(slots).then_some(()))
-            .map_err(|_| PostError::RingFull)
-    }
-
-    #[inline(always)]
-    pub fn publish(&self) {
-        if self.ring.publish() {
-            self.announce();
-        }
-    }
-
-    /// Makes sure that the proxy takes what has been published.
-    #[inline(always)]
-    pub fn announce(&self) {
-        if self.by_hypercall { self.drain() } else { self.wake_proxy() }
-    }
-
-    #[inline(always)]
-    pub fn wake_proxy(&self) {
-        if self.waker.must_wake(self.mailbox.proxy_sleep(), Activity::CALL) {
-            cold_path();
+    #[inline(never)]
+    fn wake_proxy(&self, ring: LockedRing<'_>) {
+        if self.link.data_path == DataPath::HYPERCALL {
+            drop(ring);
+            self.drain();
+        } else if ring.waker.must_wake(self.link.mailbox.proxy_sleep(), Activity::CALL) {
+            drop(ring);
             self.link.ring_doorbell();
         }
     }
 
-    /// On the hypercall path a poll is a hypercall, except for the last look before a sleep.
+    /// Publishes the requests that batches have left in `ring`, and unlocks it.
     #[inline(always)]
-    pub fn begin_poll(&self) {
-        if self.by_hypercall && !self.link.sleep_is_announced() {
-            self.drain();
+    pub fn publish(&self, ring: LockedRing<'_>) {
+        if ring.producer.publish() {
+            self.announce(ring);
         }
     }
 
+    /// Unlocks a full `ring`, and waits until it has room for `slots`.
+    #[cold]
     #[inline(never)]
-    fn drain(&self) {
+    pub fn wait_for_room(&self, ring: LockedRing<'_>, slots: u64) -> Result<(), PostError> {
+        let lock = Guard::source(&ring);
+        self.publish(ring);
+        Wait::new(self.link, Activity::ROOM, ROOM_TIMEOUT.into())
+            .until(|| lock.lock().producer.has_room(slots).then_some(()))
+            .map_err(|_| PostError::RingFull)
+    }
+
+    /// The post and the poll of the hypercall data path.
+    #[inline(never)]
+    pub fn drain(&self) {
         // It fails only if the device is lost, which the next empty poll reports.
         let _ = self.link.call(self.context, &Drain {});
+    }
+}
+
+impl RingSet for Rings {
+    type Ring = Ring;
+
+    fn first(&self) -> &BiasedLock<Ring> {
+        &self.first.ring
+    }
+
+    fn own(&self) -> Option<&BiasedLock<Ring>> {
+        let thread = Some(threads::current()?);
+        let further = self.further.iter().map_while(|ring| Some(&**ring.get()?));
+        match [&self.first].into_iter().chain(further).find(|ring| ring.thread == thread) {
+            Some(own) => Some(&own.ring),
+            None if self.are_exhausted.load(Relaxed) => None,
+            None => {
+                let opened = self.open_further();
+                Some(&opened.inspect_err(|_| self.are_exhausted.store(true, Relaxed)).ok()??.ring)
+            }
+        }
     }
 }

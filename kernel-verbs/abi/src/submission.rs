@@ -149,6 +149,11 @@ impl<M: Lines> Producer<M> {
         }
     }
 
+    /// Whether the proxy has passed every request before `position` to the device.
+    pub fn has_been_taken(&self, position: u64) -> bool {
+        self.memory.consumed() >= position
+    }
+
     /// Writes a request, which the proxy sees after [`publish`](Self::publish).
     ///
     /// The caller has found room, and `fill` writes exactly the payload that `head` announces.
@@ -159,8 +164,9 @@ impl<M: Lines> Producer<M> {
 
     /// Writes a request as [`stage`](Self::stage) does. With `at_once` it also publishes it, and all
     /// that were staged before it.
+    /// Returns the position after the request.
     #[inline(always)]
-    pub fn write(&self, head: &Head, fill: impl FnOnce(&mut Payload<M>), at_once: bool) {
+    pub fn write(&self, head: &Head, fill: impl FnOnce(&mut Payload<M>), at_once: bool) -> u64 {
         let (slots, position) = (self.memory.slots, self.position.get());
         let first = head.first_word(stamp(position, slots.order()));
         let line = slots.line(position);
@@ -181,6 +187,7 @@ impl<M: Lines> Producer<M> {
             core::hint::cold_path();
             self.publish();
         }
+        payload.position + 1
     }
 
     /// Shows the proxy all staged requests at once. Returns whether there were any.

@@ -13,7 +13,7 @@ use super::source::{Listable, Sink};
 use crate::error::{Error, Result};
 use crate::pages::Pages;
 use crate::pd::ProtectionDomain;
-use crate::raw::{Holder, MemoryRegion, Segment, SegmentList, SgList};
+use crate::raw::{MemoryRegion, Segment, SegmentList, SgList};
 use crate::submit::Payload;
 
 /// Buffers of one pool start on cache lines of their own.
@@ -57,7 +57,8 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`; nor does the device read them while the buffer is the user's.
+        // SAFETY: the region keeps the bytes allocated, and no other buffer overlaps them. The device
+        // touches them only while a queue owns the buffer, or once it has become a `SharedBuffer`.
         unsafe { slice::from_raw_parts_mut(self.0.start, self.0.length as usize) }
     }
 }
@@ -88,8 +89,8 @@ impl SgList for Buffer {
     }
 
     #[inline(always)]
-    fn hand_over(self, holder: &mut Holder<'_>) {
-        holder.segments.append(SegmentList::of(self.0));
+    fn into_segments(self) -> SegmentList {
+        SegmentList::of(self.0)
     }
 }
 
@@ -185,33 +186,31 @@ impl SgList for Buffers {
         self.0.iter().for_each(|segment| payload.sge(segment.sge()));
     }
 
-    fn hand_over(self, holder: &mut Holder<'_>) {
-        holder.segments.append(self.0);
+    fn into_segments(self) -> SegmentList {
+        self.0
     }
 }
 
 impl ProtectionDomain {
     /// Allocates and registers a zeroed buffer.
     pub fn buffer(&self, length: usize) -> Result<Buffer> {
-        self.whole_buffer(checked_length(length)?, Pages::zeroed("reg_mr", length.max(1))?)
+        let capacity = checked_length(length)?;
+        Ok(carve(&MemoryRegion::zeroed(self, length.max(1), Access::LOCAL_WRITE)?, 0, capacity))
     }
 
     /// Registers `memory` as a buffer. It need not be physically contiguous.
     pub fn buffer_in(&self, memory: &'static mut [u8]) -> Result<Buffer> {
-        self.whole_buffer(checked_length(memory.len())?, Pages::adopt(memory))
+        let (capacity, pages) = (checked_length(memory.len())?, Pages::adopt(memory));
+        Ok(carve(&MemoryRegion::owning(self, pages, Access::LOCAL_WRITE)?, 0, capacity))
     }
 
     /// Allocates `count` zeroed buffers under one registration, which ends with the last of them.
     pub fn buffers(&self, count: usize, length: usize) -> Result<Buffers> {
         let capacity = checked_length(length)?;
         let stride = length.next_multiple_of(ALIGNMENT);
-        let pages = Pages::zeroed("reg_mr", count.saturating_mul(stride).max(1))?;
-        let region = MemoryRegion::owning(self, pages, Access::LOCAL_WRITE)?;
+        let total = count.saturating_mul(stride).max(1);
+        let region = MemoryRegion::zeroed(self, total, Access::LOCAL_WRITE)?;
         Ok((0..count).map(|index| carve(&region, index * stride, capacity)).collect())
-    }
-
-    fn whole_buffer(&self, capacity: u32, pages: Pages) -> Result<Buffer> {
-        Ok(carve(&MemoryRegion::owning(self, pages, Access::LOCAL_WRITE)?, 0, capacity))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The three kinds of memory: exclusive buffers, read-only buffers, and regions that peers reach.
 
 mod buffer;
+mod racing;
 mod range;
 mod region;
 mod shared;

@@ -1,50 +1,51 @@
 //! Memory that peers can reach. It may change at any moment, so no reference to it is ever formed.
 #![allow(unsafe_code)]
 
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 use core::ops::RangeBounds;
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use core::sync::atomic::{AtomicU8, AtomicU64, fence};
 
 use kernel_verbs_abi::verbs::Access;
 
+use super::racing;
 use super::range::checked_range;
 use super::shared::{SharedSlice, sg_list_by_slice};
 use super::source::{Listable, Sink};
+use crate::address::Remote;
+use crate::error::Result;
+use crate::in_use::Usage;
 use crate::pages::Pages;
-use crate::raw::{Holder, SgList};
+use crate::pd::ProtectionDomain;
+use crate::raw::{self, SgList};
 use crate::submit::Payload;
-use crate::{ProtectionDomain, Remote, Result, raw};
 
-/// Registered memory that peers and posted requests may read and write at any moment. It offers
-/// copies and atomics, but never a `&[u8]`. Its methods panic on a range that lies outside, and the
-/// `u64` ones on an address that is no multiple of 8.
+/// Registered memory that peers, threads and posted requests may read and write at any moment. It
+/// offers copies and atomics, but never a `&[u8]`. Its methods panic on a range that lies outside,
+/// and the `u64` ones on an address that is no multiple of 8.
 ///
-/// Its memory is reused only after the host has confirmed that nobody can reach it.
+/// Its memory is reused only after the host has confirmed that nobody can reach it. If it is dropped
+/// while a request names it, it stays registered until the context's first control verb after that
+/// request has been polled.
 pub struct Region(pub(crate) raw::MemoryRegion);
 
 impl ProtectionDomain {
     /// Allocates a zeroed, page-aligned region. `access` says what peers and windows may do.
     pub fn region(&self, length: usize, access: Access) -> Result<Region> {
-        Region::new(self, Pages::zeroed("reg_mr", length)?, access)
+        raw::MemoryRegion::zeroed(self, length, access | Access::LOCAL_WRITE).map(Region)
     }
 
     /// Registers `memory` as a region. It need not be physically contiguous.
     pub fn region_in(&self, memory: &'static mut [u8], access: Access) -> Result<Region> {
-        Region::new(self, Pages::adopt(memory), access)
+        raw::MemoryRegion::owning(self, Pages::adopt(memory), access | Access::LOCAL_WRITE)
+            .map(Region)
     }
 
     /// Allocates an unbound memory window.
     pub fn alloc_window(&self) -> Result<MemoryWindow> {
-        raw::MemoryWindow::alloc(self).map(|window| MemoryWindow(Rc::new(window)))
+        raw::MemoryWindow::alloc(self).map(|window| MemoryWindow(Arc::new(window)))
     }
 }
 
 impl Region {
-    fn new(pd: &ProtectionDomain, pages: Pages, access: Access) -> Result<Self> {
-        raw::MemoryRegion::owning(pd, pages, access | Access::LOCAL_WRITE).map(Self)
-    }
-
     /// Its length in bytes, which is never zero.
     #[inline(always)]
     #[expect(clippy::len_without_is_empty)]
@@ -65,7 +66,10 @@ impl Region {
     pub fn slice(&self, range: impl RangeBounds<usize>) -> RegionSlice<'_> {
         let range = checked_range(range, self.len());
         let length = range.len().try_into().expect("a request moves less than 4 GiB");
-        RegionSlice(SharedSlice { sge: self.0.sge(range.start, length), region: &self.0.object })
+        RegionSlice(SharedSlice {
+            sge: self.0.sge(range.start, length),
+            region: &self.0.object.usage,
+        })
     }
 
     /// Fills `bytes` from `offset`. A WRITE in progress may show in part.
@@ -73,9 +77,8 @@ impl Region {
     #[track_caller]
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
         let source = self.locate(offset, bytes.len());
-        fence(Acquire);
-        // SAFETY: the range is ours, and no slice can overlap it.
-        unsafe { racing_copy(source, bytes.as_mut_ptr(), bytes.len()) };
+        // SAFETY: `locate` has checked the range. No slice can overlap a region.
+        unsafe { racing::copy(source, bytes.as_mut_ptr(), bytes.len()) };
     }
 
     /// Copies `bytes` to `offset`.
@@ -83,53 +86,56 @@ impl Region {
     #[track_caller]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         let target = self.locate(offset, bytes.len());
-        // SAFETY: the range is ours, and no slice can overlap it.
-        unsafe { racing_copy(bytes.as_ptr(), target, bytes.len()) };
-        fence(Release);
+        // SAFETY: `locate` has checked the range. No slice can overlap a region.
+        unsafe { racing::copy(bytes.as_ptr(), target, bytes.len()) };
     }
 
     /// The byte at `offset`, with acquire ordering: the way to watch for the end of a WRITE.
     #[inline(always)]
     #[track_caller]
     pub fn load_u8(&self, offset: usize) -> u8 {
-        self.byte(offset).load(Acquire)
+        // SAFETY: `locate` has checked that the byte lies in the region.
+        unsafe { racing::load_u8(self.locate(offset, 1)) }
     }
 
     /// Sets the byte at `offset`, with release ordering.
     #[inline(always)]
     #[track_caller]
     pub fn store_u8(&self, offset: usize, value: u8) {
-        self.byte(offset).store(value, Release);
+        // SAFETY: `locate` has checked that the byte lies in the region.
+        unsafe { racing::store_u8(self.locate(offset, 1), value) }
     }
 
     /// The word at `offset`, with acquire ordering.
     #[inline(always)]
     #[track_caller]
     pub fn load_u64(&self, offset: usize) -> u64 {
-        self.word(offset).load(Acquire)
+        // SAFETY: `locate_word` has checked that the word lies in the region, and is aligned.
+        unsafe { racing::load_u64(self.locate_word(offset)) }
     }
 
     /// Sets the word at `offset`, with release ordering.
     #[inline(always)]
     #[track_caller]
     pub fn store_u64(&self, offset: usize, value: u64) {
-        self.word(offset).store(value, Release);
+        // SAFETY: `locate_word` has checked that the word lies in the region, and is aligned.
+        unsafe { racing::store_u64(self.locate_word(offset), value) }
     }
 
     /// Adds to the word at `offset`, and returns its old value. This is atomic with respect to
-    /// peers on soft0; most HCAs do not promise that.
+    /// other threads, and to peers on soft0. Most HCAs do not promise the latter.
     #[track_caller]
     pub fn fetch_add(&self, offset: usize, addend: u64) -> u64 {
-        self.word(offset).fetch_add(addend, AcqRel)
+        // SAFETY: `locate_word` has checked that the word lies in the region, and is aligned.
+        unsafe { racing::fetch_add(self.locate_word(offset), addend) }
     }
 
     /// Sets the word at `offset` to `swap` if it equals `compare`, and returns its old value.
     /// It is as atomic as [`fetch_add`](Self::fetch_add).
     #[track_caller]
     pub fn compare_swap(&self, offset: usize, compare: u64, swap: u64) -> u64 {
-        let (Ok(old) | Err(old)) =
-            self.word(offset).compare_exchange(compare, swap, AcqRel, Acquire);
-        old
+        // SAFETY: `locate_word` has checked that the word lies in the region, and is aligned.
+        unsafe { racing::compare_swap(self.locate_word(offset), compare, swap) }
     }
 
     #[inline(always)]
@@ -142,36 +148,10 @@ impl Region {
 
     #[inline(always)]
     #[track_caller]
-    fn byte(&self, offset: usize) -> &AtomicU8 {
-        // SAFETY: the byte is ours, and the reference never leaves this thread.
-        unsafe { AtomicU8::from_ptr(self.locate(offset, 1)) }
-    }
-
-    #[inline(always)]
-    #[track_caller]
-    fn word(&self, offset: usize) -> &AtomicU64 {
+    fn locate_word(&self, offset: usize) -> *mut u64 {
         let word = self.locate(offset, 8).cast::<u64>();
         assert!(word.is_aligned(), "the word at offset {offset} is not aligned to 8");
-        // SAFETY: the word is ours and aligned, and the reference never leaves this thread.
-        unsafe { AtomicU64::from_ptr(word) }
-    }
-}
-
-/// A copy that the compiler cannot see into, and so cannot repeat or assume to be free of races.
-///
-/// # Safety
-/// `length` bytes are readable at `source` and writable at `target`, and the two do not overlap.
-#[inline(always)]
-unsafe fn racing_copy(source: *const u8, target: *mut u8, length: usize) {
-    unsafe extern "C" {
-        fn memcpy(target: *mut u8, source: *const u8, length: usize) -> *mut u8;
-    }
-    // SAFETY: the caller's promise. It acts as relaxed loads and stores of each byte.
-    unsafe {
-        core::arch::asm!(
-            "call {}", sym memcpy,
-            in("rdi") target, in("rsi") source, in("rdx") length, clobber_abi("sysv64"),
-        );
+        word
     }
 }
 
@@ -185,7 +165,7 @@ sg_list_by_slice!(RegionSlice<'_>, |self| self.0);
 /// A type 2 memory window (`ibv_mw`): a key for part of a [`Region`] that a request grants and
 /// either side can take back. It keeps the region alive until it is dropped or bound again.
 #[derive(Clone)]
-pub struct MemoryWindow(pub(crate) Rc<raw::MemoryWindow>);
+pub struct MemoryWindow(pub(crate) Arc<raw::MemoryWindow>);
 
 impl MemoryWindow {
     /// The key of the last bind that was posted. Peers use it with the region's addresses.

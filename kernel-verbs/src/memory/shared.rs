@@ -1,6 +1,5 @@
 //! Read-only buffers, which many requests may send at once.
 
-use alloc::rc::Rc;
 use core::ops::{Deref, RangeBounds};
 
 use kernel_verbs_abi::verbs::Sge;
@@ -8,8 +7,8 @@ use kernel_verbs_abi::verbs::Sge;
 use super::buffer::Buffer;
 use super::range::checked_range;
 use super::source::Listable;
-use crate::object::Object;
-use crate::raw::{Holder, SgList};
+use crate::in_use::Usage;
+use crate::raw::SgList;
 use crate::submit::Payload;
 
 /// A buffer that can no longer change. Post a reference to it, or a [`slice`](Self::slice), any
@@ -46,7 +45,7 @@ impl SharedBuffer {
             length: range.len() as u32,
             ..whole
         };
-        SharedSlice { sge, region: &self.0.0.region }
+        SharedSlice { sge, region: &self.0.0.region.usage }
     }
 }
 
@@ -54,7 +53,7 @@ impl SharedBuffer {
 #[derive(Clone, Copy)]
 pub struct SharedSlice<'a> {
     pub(super) sge: Sge,
-    pub(super) region: &'a Rc<Object>,
+    pub(super) region: &'a Usage,
 }
 
 impl Listable for SharedSlice<'_> {}
@@ -76,8 +75,8 @@ impl SgList for SharedSlice<'_> {
     }
 
     #[inline(always)]
-    fn hand_over(self, holder: &mut Holder<'_>) {
-        holder.pin(self.region);
+    fn for_each_region(&self, name: &mut impl FnMut(&Usage)) {
+        name(self.region);
     }
 }
 
@@ -103,8 +102,8 @@ macro_rules! sg_list_by_slice {
             }
 
             #[inline(always)]
-            fn hand_over($this, holder: &mut Holder<'_>) {
-                $slice.hand_over(holder);
+            fn for_each_region(&$this, name: &mut impl FnMut(&Usage)) {
+                $slice.for_each_region(name);
             }
         }
     };

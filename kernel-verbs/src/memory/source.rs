@@ -1,6 +1,7 @@
 //! Which memory a request may read or write, and lists of it.
 
-use crate::raw::{Holder, SgList};
+use crate::in_use::Usage;
+use crate::raw::{SegmentList, SgList};
 use crate::submit::Payload;
 
 /// Registered memory, which can be part of a scatter/gather list.
@@ -41,9 +42,6 @@ impl SgList for Inline<'_> {
     fn describe(&self, payload: &mut Payload) {
         payload.bytes(self.0);
     }
-
-    #[inline(always)]
-    fn hand_over(self, _: &mut Holder<'_>) {}
 }
 
 macro_rules! tuple_lists {
@@ -51,7 +49,7 @@ macro_rules! tuple_lists {
         impl<$($piece: Listable),*> Listable for ($($piece,)*) {}
         impl<$($piece: Listable + Sink),*> Sink for ($($piece,)*) {}
 
-        #[allow(unused_variables, reason = "the empty tuple")]
+        #[allow(unused_variables, unused_mut, reason = "the empty tuple")]
         impl<$($piece: Listable),*> SgList for ($($piece,)*) {
             #[inline(always)]
             fn count(&self) -> u32 {
@@ -69,8 +67,15 @@ macro_rules! tuple_lists {
             }
 
             #[inline(always)]
-            fn hand_over(self, holder: &mut Holder<'_>) {
-                $(self.$index.hand_over(holder);)*
+            fn for_each_region(&self, name: &mut impl FnMut(&Usage)) {
+                $(self.$index.for_each_region(name);)*
+            }
+
+            #[inline(always)]
+            fn into_segments(self) -> SegmentList {
+                let mut segments = SegmentList::new();
+                $(segments.append(self.$index.into_segments());)*
+                segments
             }
         }
     )*};
@@ -94,7 +99,13 @@ impl<M: Listable, const N: usize> SgList for [M; N] {
         self.iter().for_each(|piece| piece.describe(payload));
     }
 
-    fn hand_over(self, holder: &mut Holder<'_>) {
-        self.into_iter().for_each(|piece| piece.hand_over(holder));
+    fn for_each_region(&self, name: &mut impl FnMut(&Usage)) {
+        self.iter().for_each(|piece| piece.for_each_region(name));
+    }
+
+    fn into_segments(self) -> SegmentList {
+        let mut segments = SegmentList::new();
+        self.into_iter().for_each(|piece| segments.append(piece.into_segments()));
+        segments
     }
 }

@@ -85,7 +85,7 @@ pub mod state {
 
 /// A queue pair (`ibv_qp`) of transport `T` in state `S`.
 ///
-/// A step of the set-up that fails destroys it.
+/// Any number of threads may post to it. A step of the set-up that fails destroys it.
 pub struct QueuePair<T, S = state::Rts> {
     pub(crate) raw: raw::QueuePair,
     marker: PhantomData<(T, S)>,
@@ -133,7 +133,7 @@ impl<T, S> QueuePair<T, S> {
     }
 
     /// Destroys it, as dropping it does, and returns the buffers of what was outstanding.
-    pub fn destroy(self) -> Result<Buffers> {
+    pub fn destroy(mut self) -> Result<Buffers> {
         self.raw.release().map(Buffers)
     }
 }

@@ -1,23 +1,29 @@
 //! Completion queues.
 
-use alloc::rc::Rc;
-use core::cell::Cell;
-use core::sync::atomic::Ordering;
+use alloc::sync::Arc;
+use core::sync::atomic::Ordering::{Relaxed, Release};
+use core::sync::atomic::{AtomicBool, AtomicU32};
 
 use kernel_verbs_abi::command::{CreateCq, ObjectKind, ResizeCq};
 use kernel_verbs_abi::completion::{Consumer, MAX_SLOTS, RingFlags, SLOTS_PER_LINE};
-use kernel_verbs_abi::shared::SharedLines;
-use kernel_verbs_abi::sleep::Activity;
+use kernel_verbs_abi::mailbox::DataPath;
+use kernel_verbs_abi::sleep::{Activity, Waker};
 use kernel_verbs_abi::verbs::{Errno, WorkCompletion};
 use zerocopy::IntoBytes;
 
+use super::completions::Completions;
 use super::segment::SegmentList;
+use crate::biased_lock::{BiasedLock, Guard};
+use crate::clock::Deadline;
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::link::Link;
+use crate::mutex::Mutex;
 use crate::object::Object;
-use crate::pages::NewRing;
+use crate::pages::{NewRing, empty_ring};
+use crate::pollable::{Pollable, Probe};
 use crate::readiness::CqReadiness;
-use crate::time::Deadline;
 use crate::wait::Wait;
-use crate::{Context, Error, Result};
 
 /// The proxy reads the guest's index once a lap, and that costs a cache miss.
 const FEWEST_SLOTS: u32 = 64;
@@ -29,19 +35,30 @@ pub enum Notify {
     /// Every one.
     Any,
     /// Failures, and receives of solicited messages. On a host HCA every receive may.
+    #[doc(alias = "solicited_only")]
     Solicited,
 }
 
-/// A completion queue (`ibv_cq`). Clones share it.
+/// A completion queue. Clones share it, and any number of threads may poll it.
 #[derive(Clone)]
-pub struct CompletionQueue(Rc<State>);
+#[doc(alias("ibv_cq", "ibv_destroy_cq"))]
+pub struct CompletionQueue(Arc<State>);
 
 struct State {
-    ring: Consumer<SharedLines>,
-    depth: Cell<u32>,
-    armed: Cell<Option<Notify>>,
-    readiness: CqReadiness,
+    /// It owns the ring's memory. It is dropped first, because the queue's destruction must come
+    /// before that of the regions in `completions`.
     object: Object,
+    completions: BiasedLock<Completions>,
+    link: &'static Link,
+    polls_by_hypercall: bool,
+    depth: AtomicU32,
+    armed: Mutex<Option<Notify>>,
+    /// Keeps a poll from ringing twice in one sleep of the proxy.
+    backlog_waker: Mutex<Waker>,
+    resizing: Mutex<()>,
+    /// Whether a request of this queue has ever had a future of its own.
+    has_futures: AtomicBool,
+    readiness: CqReadiness,
 }
 
 fn new_ring(context: &Context, verb: &'static str, depth: u32) -> Result<NewRing> {
@@ -51,39 +68,49 @@ fn new_ring(context: &Context, verb: &'static str, depth: u32) -> Result<NewRing
 
 impl CompletionQueue {
     /// Creates a queue that holds at least `depth` completions.
+    #[doc(alias = "ibv_create_cq")]
     pub fn create(context: &Context, depth: u32) -> Result<Self> {
-        let ring = new_ring(context, "create_cq", depth)?;
-        let command = CreateCq { depth, ring: ring.place };
+        let (link, ring) = (context.link(), new_ring(context, "create_cq", depth)?);
+        let command = CreateCq { depth, ring: ring.location };
         let (pages, handle) =
             ring.pages.offered(context.call_with(&command, ring.runs.as_bytes()))?;
         let object = Object::new(context, ObjectKind::CQ, handle);
-        object.memory.set(Some(pages));
-        let ring = Consumer::new(ring.memory);
-        let readiness = CqReadiness::new(context.link(), context.0.submitter.context, handle);
-        Ok(Self(Rc::new(State {
-            ring,
-            readiness,
-            depth: depth.into(),
-            armed: None.into(),
+        object.set_memory(pages);
+        Ok(Self(Arc::new(State {
             object,
+            completions: BiasedLock::new(Completions::new(Consumer::new(ring.memory))),
+            link,
+            polls_by_hypercall: link.data_path == DataPath::HYPERCALL,
+            depth: depth.into(),
+            armed: Mutex::default(),
+            backlog_waker: Mutex::default(),
+            resizing: Mutex::default(),
+            has_futures: false.into(),
+            readiness: CqReadiness::new(link, context.handle(), handle),
         })))
     }
 
-    /// Changes its depth, and keeps the completions that it holds.
+    /// Changes its depth, and keeps the completions that it holds. Other threads find it empty
+    /// meanwhile.
+    #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&self, depth: u32) -> Result<()> {
+        let _resizing = self.0.resizing.lock();
         let ring = new_ring(self.context(), "resize_cq", depth)?;
-        let command = ResizeCq { cq: self.0.object.handle(), depth, ring: ring.place };
-        let (pages, ()) =
-            ring.pages.offered(self.context().call_with(&command, ring.runs.as_bytes()))?;
-        self.0.ring.restart(ring.memory);
-        self.0.object.memory.set(Some(pages));
-        self.0.depth.set(depth);
+        let command = ResizeCq { cq: self.0.object.handle(), depth, ring: ring.location };
+        // The proxy copies what is unread, so nobody may read on. Nor may a poll wait for the call.
+        let old = self.lock().replace_ring(Consumer::new(empty_ring()));
+        let outcome = ring.pages.offered(self.context().call_with(&command, ring.runs.as_bytes()));
+        self.lock().replace_ring(if outcome.is_ok() { Consumer::new(ring.memory) } else { old });
+        self.0.readiness.notify();
+        self.0.object.set_memory(outcome?.0);
+        self.0.depth.store(depth, Relaxed);
         Ok(())
     }
 
     /// The depth that was asked for.
+    #[doc(alias = "cqe")]
     pub fn depth(&self) -> u32 {
-        self.0.depth.get()
+        self.0.depth.load(Relaxed)
     }
 
     /// Names it in asynchronous events.
@@ -100,34 +127,40 @@ impl CompletionQueue {
     /// Moves completions to the start of `into`, and returns how many. An overrun or a lost device
     /// is reported after the last completion.
     #[inline(always)]
+    #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&self, into: &mut [WorkCompletion]) -> Result<usize> {
         self.begin_poll();
-        for (count, place) in into.iter_mut().enumerate() {
-            match self.take(&mut SegmentList::new()) {
-                Some(wc) => *place = wc,
+        let mut completions = self.lock();
+        for (count, wc) in into.iter_mut().enumerate() {
+            match completions.take(&mut SegmentList::new()) {
+                Some(entry) => *wc = entry.unpack(),
                 None if count > 0 => return Ok(count),
-                None => return self.check_empty().map(|()| 0),
+                None => return self.check_empty(completions).map(|()| 0),
             }
         }
         Ok(into.len())
     }
 
-    /// Asks for one event (`ibv_req_notify_cq`).
+    /// Asks for one event.
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&self, notify: Notify) {
+        let mut armed = self.0.armed.lock();
         // As in libibverbs, asking for less does not narrow a request that is pending.
-        if self.0.armed.get() != Some(Notify::Any) {
-            self.0.armed.set(Some(notify));
+        if *armed != Some(Notify::Any) {
+            *armed = Some(notify);
         }
     }
 
-    /// Sleeps until the queue holds a completion of the kind that it was armed for, and disarms it
-    /// (`ibv_get_cq_event`). One that came before the arming counts too.
+    /// Sleeps until the queue holds a completion of the kind that it was armed for, and disarms it.
+    /// One that came before the arming counts too.
+    #[doc(alias("ibv_get_cq_event", "ibv_ack_cq_events"))]
     pub fn wait_event(&self, deadline: impl Into<Deadline>) -> Result<()> {
         Self::wait_any_event(&[self], deadline).map(drop)
     }
 
     /// As [`wait_event`](Self::wait_event), on several queues that share a completion channel.
     /// Returns the index of the one that had the event.
+    #[doc(alias = "ibv_create_comp_channel")]
     pub fn wait_any_event(queues: &[&Self], deadline: impl Into<Deadline>) -> Result<usize> {
         Self::wait_among(queues.iter().copied(), deadline.into())
     }
@@ -136,76 +169,98 @@ impl CompletionQueue {
         queues: impl Iterator<Item = &'a Self> + Clone,
         deadline: Deadline,
     ) -> Result<usize> {
-        let armed =
-            queues.enumerate().filter_map(|(index, cq)| Some((index, cq, cq.0.armed.get()?)));
-        let Some((_, first, _)) = armed.clone().next() else {
+        let mut armed = queues.clone().filter_map(|cq| Some((cq.0.link, (*cq.0.armed.lock())?)));
+        let Some((link, first)) = armed.next() else {
             return Err(Error::verb("get_cq_event", Errno::EINVAL, "arm the queue first"));
         };
-        let any = armed.clone().any(|(_, _, notify)| notify == Notify::Any);
+        let any = first == Notify::Any || armed.any(|(_, notify)| notify == Notify::Any);
         let interest = if any { Activity::COMPLETION } else { Activity::SOLICITED };
         let look = || {
-            armed
-                .clone()
-                .find_map(|(index, cq, notify)| Some(cq.take_event(notify)?.map(|()| index)))
+            let mut queues = queues.clone().enumerate();
+            queues.find_map(|(index, cq)| Some(cq.take_event()?.map(|()| index)))
         };
-        Wait::new(first.context().link(), interest, deadline).without_spinning().until(look)?
+        Wait::new(link, interest, deadline).without_spinning().until(look)?
     }
 
-    fn take_event(&self, notify: Notify) -> Option<Result<()>> {
-        let ring = &self.0.ring;
-        let mut entries = (0..).map_while(|ahead| ring.peek(ahead));
+    fn take_event(&self) -> Option<Result<()>> {
+        let mut armed = self.0.armed.lock();
+        let (notify, completions) = ((*armed)?, self.lock());
         // What the device holds behind a full ring may be solicited.
-        if entries
-            .any(|entry| notify == Notify::Any || entry.is_solicited() || !ring.flags().is_empty())
-        {
-            self.0.armed.set(None);
+        let any_counts = notify == Notify::Any || !completions.ring.flags().is_empty();
+        if completions.unread().any(|entry| any_counts || entry.is_solicited()) {
+            *armed = None;
             return Some(Ok(()));
         }
-        self.check_empty().err().map(Err)
+        self.check_empty(completions).err().map(Err)
     }
 
+    #[inline(always)]
+    pub(super) fn lock(&self) -> Guard<'_, Completions> {
+        self.0.completions.lock()
+    }
+
+    /// On the hypercall path a poll is a hypercall, except for the last look before a sleep.
     #[inline(always)]
     pub(crate) fn begin_poll(&self) {
-        self.context().0.submitter.begin_poll();
-    }
-
-    /// The next completion that is not stale. Its buffers move to `buffers`.
-    #[inline(always)]
-    pub(crate) fn take(&self, segments: &mut SegmentList) -> Option<WorkCompletion> {
-        loop {
-            let entry = self.0.ring.take()?;
-            if let Some(id) = self.context().0.queues.retire(entry.id(), segments) {
-                return Some(entry.with_id(id).unpack());
-            }
+        if self.0.polls_by_hypercall && !self.0.link.sleep_is_announced() {
+            self.context().rings().drain();
         }
     }
 
-    /// Says why an empty ring would stay empty, and asks for a backlog.
+    /// The next completion. Its request's segments move to `segments`. With `reports_errors` it
+    /// fails if there is none and none will come.
     #[inline(always)]
-    pub(crate) fn check_empty(&self) -> Result<()> {
-        let healthy = self.0.ring.flags().is_empty() && !self.context().link().is_lost();
-        if healthy { Ok(()) } else { self.check_trouble() }
+    pub(crate) fn take(
+        &self,
+        segments: &mut SegmentList,
+        reports_errors: bool,
+    ) -> Result<Option<WorkCompletion>> {
+        let mut completions = self.lock();
+        match completions.take(segments) {
+            Some(entry) => Ok(Some(entry.unpack())),
+            None if reports_errors => self.check_empty(completions).map(|()| None),
+            None => Ok(None),
+        }
+    }
+
+    /// Says why an empty ring would stay empty, and asks the proxy for a backlog.
+    #[inline(always)]
+    pub(super) fn check_empty(&self, completions: Guard<'_, Completions>) -> Result<()> {
+        let is_healthy = completions.ring.flags().is_empty() && !self.0.link.is_lost();
+        if is_healthy { Ok(()) } else { self.check_trouble(completions) }
     }
 
     #[cold]
-    fn check_trouble(&self) -> Result<()> {
-        let (ring, link) = (&self.0.ring, self.context().link());
-        let (flags, lost) = (ring.flags(), link.is_lost());
-        if ring.peek(0).is_some() {
+    #[inline(never)]
+    fn check_trouble(&self, completions: Guard<'_, Completions>) -> Result<()> {
+        let link = self.0.link;
+        // The ring is read last, so that an error never overtakes a completion.
+        let (flags, is_lost) = (completions.ring.flags(), link.is_lost());
+        if completions.ring.peek(0).is_some() {
             return Ok(());
-        } else if flags.contains(RingFlags::OVERRUN) {
+        }
+        drop(completions);
+        if flags.contains(RingFlags::OVERRUN) {
             return Err(Error::Overrun);
-        } else if lost {
+        } else if is_lost {
             return Err(link.lost());
         }
-        link.mailbox.backlog_requests().fetch_add(1, Ordering::Release);
-        self.context().0.submitter.wake_proxy();
+        link.mailbox.backlog_requests().fetch_add(1, Release);
+        if self.0.backlog_waker.lock().must_wake(link.mailbox.proxy_sleep(), Activity::CALL) {
+            link.ring_doorbell();
+        }
         Ok(())
     }
 
-    /// Whether a poll would give a completion or an error.
-    pub(crate) fn has_news(&self) -> bool {
-        self.0.ring.peek(0).is_some() || self.check_empty().is_err()
+    pub(super) fn note_future(&self) {
+        self.0.has_futures.store(true, Relaxed);
+    }
+
+    /// Makes the futures of single requests look again, after some have been discarded.
+    pub(super) fn wake_futures(&self) {
+        if self.0.has_futures.load(Relaxed) {
+            self.0.readiness.notify();
+        }
     }
 
     #[inline(always)]
@@ -213,7 +268,19 @@ impl CompletionQueue {
         &self.0.readiness
     }
 
-    pub(crate) fn object(&self) -> &Object {
+    pub(super) fn object(&self) -> &Object {
         &self.0.object
+    }
+}
+
+impl Pollable for CompletionQueue {
+    fn probe(&self) -> Result<Probe> {
+        let state = Arc::downgrade(&self.0);
+        self.0.readiness.probe(move || {
+            let cq = Self(state.upgrade()?);
+            let completions = cq.lock();
+            let has_completions = completions.unread().next().is_some();
+            Some(has_completions || cq.check_empty(completions).is_err())
+        })
     }
 }

@@ -1,25 +1,32 @@
 //! Memory regions and windows.
 #![allow(unsafe_code)]
 
-use alloc::rc::Rc;
-use core::cell::Cell;
+use alloc::sync::Arc;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::Relaxed;
 
 use kernel_verbs_abi::command::{AllocWindow, ObjectKind, RegisterMemory};
 use kernel_verbs_abi::verbs::{Access, Sge};
 use zerocopy::IntoBytes;
 
+use crate::error::Result;
 use crate::object::Object;
 use crate::pages::{Pages, page_runs};
-use crate::{ProtectionDomain, Result};
+use crate::pd::ProtectionDomain;
 
 /// Registered memory (`ibv_mr`).
 pub struct MemoryRegion {
-    pub(crate) object: Rc<Object>,
+    pub(crate) object: Arc<Object>,
     pub(crate) start: *mut u8,
     pub(crate) length: usize,
     lkey: u32,
     rkey: u32,
 }
+
+// SAFETY: this type never reads or writes through `start`, and its other fields are thread-safe.
+unsafe impl Send for MemoryRegion {}
+// SAFETY: as it is `Send`, for the same reason.
+unsafe impl Sync for MemoryRegion {}
 
 impl MemoryRegion {
     /// Registers `length` bytes at `start`. They need not be physically contiguous.
@@ -42,8 +49,15 @@ impl MemoryRegion {
             access,
         };
         let keys = context.call_with(&command, runs.as_bytes())?;
-        let object = Rc::new(Object::in_pd(&pd.0, ObjectKind::MR, keys.handle));
+        let object = Arc::new(Object::in_pd(&pd.0, ObjectKind::MR, keys.handle));
         Ok(Self { object, start, length, lkey: keys.lkey, rkey: keys.rkey })
+    }
+
+    /// Allocates and registers `length` zeroed bytes.
+    pub(crate) fn zeroed(pd: &ProtectionDomain, length: usize, access: Access) -> Result<Self> {
+        // The heap may have room only once the regions that were dropped earlier are gone.
+        pd.context().in_use().destroy_unused();
+        Self::owning(pd, Pages::zeroed("reg_mr", length)?, access)
     }
 
     /// Registers `pages`, which are freed only after the host has confirmed the deregistration.
@@ -51,7 +65,7 @@ impl MemoryRegion {
         // SAFETY: the region's object takes the pages over, and no reference to them exists.
         let region = unsafe { Self::register(pd, pages.start().as_ptr(), pages.len(), access) };
         let (pages, region) = pages.offered(region)?;
-        region.object.memory.set(Some(pages));
+        region.object.set_memory(pages);
         Ok(region)
     }
 
@@ -82,29 +96,30 @@ impl MemoryRegion {
 
 /// A type 2 memory window (`ibv_mw`).
 pub struct MemoryWindow {
-    pub(crate) object: Rc<Object>,
-    rkey: Cell<u32>,
+    pub(crate) object: Arc<Object>,
+    rkey: AtomicU32,
 }
 
 impl MemoryWindow {
     /// Allocates an unbound window.
     pub fn alloc(pd: &ProtectionDomain) -> Result<Self> {
         let keys = pd.context().call(&AllocWindow { pd: pd.0.handle() })?;
-        let object = Rc::new(Object::in_pd(&pd.0, ObjectKind::MW, keys.handle));
+        let object = Arc::new(Object::in_pd(&pd.0, ObjectKind::MW, keys.handle));
         Ok(Self { object, rkey: keys.rkey.into() })
     }
 
     /// The key of the last bind that was posted.
     pub fn rkey(&self) -> u32 {
-        self.rkey.get()
+        self.rkey.load(Relaxed)
     }
 
     /// The key for the next bind (`ibv_inc_rkey`).
     pub fn next_rkey(&self) -> u32 {
-        self.rkey() & !0xff | self.rkey().wrapping_add(1) & 0xff
+        let rkey = self.rkey();
+        rkey & !0xff | rkey.wrapping_add(1) & 0xff
     }
 
     pub(crate) fn set_rkey(&self, rkey: u32) {
-        self.rkey.set(rkey);
+        self.rkey.store(rkey, Relaxed);
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! [`Context`](crate::Context), [`ProtectionDomain`](crate::ProtectionDomain) and
 //! [`AddressHandle`](crate::AddressHandle) serve both layers. The caller keeps memory and objects
-//! alive while requests name them.
+//! alive while requests name them. As in libibverbs, any thread may make any call at any time.
 //!
 //! ```no_run
 //! use kernel_verbs::{Opcode, Remote, SendFlags, raw};
@@ -16,24 +16,30 @@
 //! }
 //! ```
 
+mod awaited;
+mod circular;
 pub mod cm;
+mod completions;
 pub(crate) mod cq;
 mod memory;
 mod post;
 mod qp;
-mod receive;
+mod queue_table;
 mod segment;
 mod sg_list;
-pub(crate) mod work_queue;
+mod shared_queue;
+mod srq;
+mod use_log;
+mod work_queue;
+mod work_request;
 
 pub use cq::CompletionQueue;
 pub use memory::{MemoryRegion, MemoryWindow};
-pub use post::{BadRequest, Data, RecvWr, SendWr, Target};
 pub use qp::{QpInit, QueuePair};
-pub use receive::SharedReceiveQueue;
+pub use srq::SharedReceiveQueue;
+pub use work_request::{BadRequest, Data, RecvWr, SendWr, Target};
 
-pub(crate) use qp::Manner;
-pub(crate) use receive::ReceiveQueue;
+pub(crate) use awaited::AwaitedRequest;
+pub(crate) use post::{PostFlags, UseRecorder};
 pub(crate) use segment::{Segment, SegmentList};
 pub(crate) use sg_list::SgList;
-pub(crate) use work_queue::Holder;

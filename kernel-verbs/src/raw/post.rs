@@ -1,287 +1,219 @@
-//! Lists of work requests.
+//! Posting one request to a queue pair: its checks, its credit, and its slots in the ring.
 #![allow(unsafe_code)]
 
-use kernel_verbs_abi::submission::Head;
-use kernel_verbs_abi::verbs::{Access, Opcode, QpType, SendFlags, Sge};
+use core::hint::cold_path;
+use core::mem;
+use core::sync::atomic::Ordering::Relaxed;
 
+use kernel_verbs_abi::submission::{Head, RECEIVE};
+use kernel_verbs_abi::verbs::SendFlags;
+
+use super::awaited::AwaitedRequest;
+use super::qp::QueuePair;
 use super::sg_list::SgList;
-use super::work_queue::Holder;
-use super::{Manner, MemoryRegion, MemoryWindow, QueuePair, SharedReceiveQueue};
-use crate::submit::Payload;
-use crate::{AddressHandle, Context, Error, PostError, Remote};
+use super::work_queue::{NewRequest, WorkQueue};
+use crate::error::PostError;
+use crate::in_use::Usage;
+use crate::request_id::AWAITED;
+use crate::submit::{LockedRing, Ring};
 
-/// The local side of a request.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Data<'a> {
-    /// A scatter/gather list.
-    Registered(&'a [Sge]),
-    /// Bytes that are copied at the post, and need no registration.
-    Inline(&'a [u8]),
-}
+/// The request's sequence number, or else the reason for its refusal and its memory.
+pub(crate) type Posted<M> = Result<u64, (PostError, M)>;
 
-/// `Data` keeps nothing alive, so it must not be a `Source` of the safe API itself.
-struct Vouched<'a>(Data<'a>);
-
-impl SgList for Vouched<'_> {
-    #[inline(always)]
-    fn is_inline(&self) -> bool {
-        matches!(self.0, Data::Inline(_))
-    }
-
-    #[inline(always)]
-    fn count(&self) -> u32 {
-        match self.0 {
-            Data::Registered(sges) => sges.len().try_into().unwrap_or(u32::MAX),
-            Data::Inline(bytes) => bytes.len().try_into().unwrap_or(u32::MAX),
-        }
-    }
-
-    #[inline(always)]
-    fn bytes(&self) -> u64 {
-        match self.0 {
-            Data::Registered(sges) => sges.iter().map(|sge| u64::from(sge.length)).sum(),
-            Data::Inline(bytes) => bytes.len() as u64,
-        }
-    }
-
-    #[inline(always)]
-    fn describe(&self, payload: &mut Payload) {
-        match self.0 {
-            Data::Registered(sges) => sges.iter().for_each(|&sge| payload.sge(sge)),
-            Data::Inline(bytes) => payload.bytes(bytes),
-        }
-    }
-
-    #[inline(always)]
-    fn hand_over(self, _: &mut Holder<'_>) {}
-}
-
-/// What a request acts on: the union in `ibv_send_wr`.
-#[derive(Clone, Copy)]
-#[non_exhaustive]
-pub enum Target<'a> {
-    /// For a connected SEND, or a local invalidation.
-    None,
-    /// For a WRITE or READ.
-    Memory(Remote),
-    /// For an atomic.
-    Atomic {
-        /// The word.
-        remote: Remote,
-        /// The value to compare with, or to add.
-        compare_add: u64,
-        /// The value to swap in.
-        swap: u64,
-    },
-    /// For a SEND on UD.
-    Datagram {
-        /// The way to the destination.
-        ah: &'a AddressHandle,
-        /// The destination QP.
-        qpn: u32,
-        /// Its Q_Key.
-        qkey: u32,
-    },
-    /// For a bind.
-    Window {
-        /// The window.
-        window: &'a MemoryWindow,
-        /// The region under it.
-        region: &'a MemoryRegion,
-        /// Where it starts, and its new key.
-        start: Remote,
-        /// Its length in bytes.
-        length: u64,
-        /// What peers may do through it.
-        access: Access,
-    },
-}
-
-impl Target<'_> {
-    /// Fills in the head's target fields, and returns the operands.
-    #[inline(always)]
-    pub(crate) fn encode(&self, context: &Context, head: &mut Head) -> Result<[u64; 2], PostError> {
-        let (place, operands) = match *self {
-            Self::None => (Remote::default(), [0; 2]),
-            Self::Memory(remote) => (remote, [0; 2]),
-            Self::Atomic { remote, compare_add, swap } => (remote, [compare_add, swap]),
-            Self::Datagram { ah, qpn, qkey } => {
-                if !ah.0.context.is(context) {
-                    return Err(PostError::OtherContext);
-                }
-                let address = u64::from(ah.0.handle().bits) | u64::from(qpn) << 32;
-                (Remote { address, rkey: qkey }, [0; 2])
-            }
-            Self::Window { window, region, start, length, access } => {
-                let (window, region) = (&window.object, &region.object);
-                if !window.context.is(context) || !region.context.is(context) {
-                    return Err(PostError::OtherContext);
-                }
-                head.immediate = access.bits();
-                (
-                    start,
-                    [
-                        u64::from(window.handle().bits) | u64::from(region.handle().bits) << 32,
-                        length,
-                    ],
-                )
-            }
-        };
-        (head.target, head.key) = (place.address, place.rkey);
-        Ok(operands)
-    }
-
-    #[inline(always)]
-    fn suits(&self, opcode: Opcode, transport: QpType) -> bool {
-        match opcode {
-            _ if transport == QpType::UD => matches!(self, Self::Datagram { .. }),
-            Opcode::WRITE | Opcode::WRITE_WITH_IMMEDIATE | Opcode::READ => {
-                matches!(self, Self::Memory(_))
-            }
-            Opcode::COMPARE_SWAP | Opcode::FETCH_ADD => matches!(self, Self::Atomic { .. }),
-            Opcode::BIND_WINDOW => matches!(self, Self::Window { .. }),
-            _ => matches!(self, Self::None),
-        }
+bitflags::bitflags! {
+    /// How a request is posted.
+    #[derive(Clone, Copy)]
+    pub(crate) struct PostFlags: u8 {
+        /// The proxy sees it now, with all before it. Otherwise it waits for the end of its list.
+        const PUBLISH = 1;
+        /// A send is signalled if the queue would otherwise stay full for ever.
+        const SIGNAL_WHEN_FULL = 1 << 1;
+        /// Its completion goes to an [`AwaitedRequest`].
+        const AWAITED = 1 << 2;
     }
 }
 
-/// A request for a send queue (`ibv_send_wr`).
-#[derive(Clone, Copy)]
-#[non_exhaustive]
-pub struct SendWr<'a> {
-    /// Comes back in the completion.
-    pub id: u64,
-    /// The operation.
-    pub opcode: Opcode,
-    /// Options. `INLINE` follows from `data`.
-    pub flags: SendFlags,
-    /// Immediate data in the machine's byte order, or the key to invalidate.
-    pub immediate: u32,
-    /// The local side.
-    pub data: Data<'a>,
-    /// What it acts on.
-    pub target: Target<'a>,
-}
-
-impl<'a> SendWr<'a> {
-    /// An unsignalled request with no target.
-    #[inline(always)]
-    pub fn new(opcode: Opcode, data: Data<'a>) -> Self {
-        Self { id: 0, opcode, flags: SendFlags::empty(), immediate: 0, data, target: Target::None }
-    }
-}
-
-/// A receive (`ibv_recv_wr`).
-#[derive(Clone, Copy, Debug)]
-pub struct RecvWr<'a> {
-    /// Comes back in the completion.
-    pub id: u64,
-    /// Where the message goes.
-    pub sges: &'a [Sge],
-}
-
-/// The request at which a list stopped (`bad_wr`). Earlier ones run; it and later ones never do.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("request {index} of the list: {error}")]
-pub struct BadRequest {
-    /// Its place in the list.
-    pub index: usize,
-    /// Why it was refused.
-    pub error: PostError,
-}
-
-impl From<BadRequest> for Error {
-    fn from(bad: BadRequest) -> Self {
-        bad.error.into()
-    }
-}
-
-#[inline(always)]
-fn post_list<T>(
-    context: &Context,
-    list: &[T],
-    stage: impl Fn(&T) -> Result<(), PostError>,
-) -> Result<(), BadRequest> {
-    let mut outcome = Ok(());
-    for (index, request) in list.iter().enumerate() {
-        if let Err(error) = stage(request) {
-            outcome = Err(BadRequest { index, error });
-            break;
-        }
-    }
-    context.0.submitter.publish();
-    outcome
+/// What a send has beside its local memory.
+pub(crate) struct SendHead {
+    /// It has the user's identifier.
+    pub head: Head,
+    /// For an atomic or a bind.
+    pub operands: [u64; 2],
 }
 
 impl QueuePair {
-    /// Posts `list` in order, and stops at the first request that is refused.
-    ///
-    /// # Safety
-    /// Until a request has completed, no reference exists to memory that it may write, and no
-    /// mutable one to memory that it may read. The same holds for what a window exposes.
+    /// Posts a send. `name_targets` is called only if it is accepted, and passes its argument the
+    /// objects beside `memory` that must outlive the request.
     #[inline(always)]
-    pub unsafe fn post_send(&self, list: &[SendWr<'_>]) -> Result<(), BadRequest> {
-        post_list(
-            self.context(),
-            list,
+    pub(crate) fn post_one_send<M: SgList>(
+        &self,
+        SendHead { mut head, operands }: SendHead,
+        memory: M,
+        flags: PostFlags,
+        name_targets: impl FnOnce(UseRecorder<'_>),
+    ) -> Posted<M> {
+        head.flags.set(SendFlags::INLINE, memory.is_inline());
+        (head.count, head.queue) = (memory.count(), self.handle());
+        let begun = self.begin_post(
+            &self.sends.queue,
+            &head,
             #[inline(always)]
-            |request| {
-                let SendWr { id, opcode, flags, immediate, data, ref target } = *request;
-                if !opcode.runs_on(self.transport) {
-                    return Err(PostError::Unsupported(opcode, self.transport));
-                } else if !target.suits(opcode, self.transport) {
-                    return Err(PostError::WrongTarget(opcode));
-                }
-                let mut head = Head { opcode, flags, id, immediate, ..Head::default() };
-                let operands = target.encode(self.context(), &mut head)?;
-                let manner = Manner { self_signalling: false, at_once: false };
-                self.stage_send(head, operands, Vouched(data), manner, |_| {})
-                    .map_err(|(error, _)| error)?;
-                if let Target::Window { window, start, .. } = target {
-                    window.set_rkey(start.rkey);
-                }
-                Ok(())
-            },
-        )
+            || self.check_send(&head, &memory),
+        );
+        let (ring, request) = match begun {
+            Ok(begun) => begun,
+            Err(error) => return Err((error, memory)),
+        };
+        let mut signalled = head.flags.contains(SendFlags::SIGNALLED) || self.sq_sig_all;
+        if flags.contains(PostFlags::SIGNAL_WHEN_FULL) {
+            signalled = request.decide_signal(signalled);
+        }
+        head.flags.set(SendFlags::SIGNALLED, signalled);
+        name_targets(UseRecorder(&request));
+        let operands = (head.operand_words() != 0).then_some(operands);
+        Ok(self.finish_post(ring, request, head, operands, memory, flags))
     }
 
-    /// Posts `list` in order, and stops at the first receive that is refused.
-    ///
-    /// # Safety
-    /// No reference to a receive's memory exists until it has completed.
     #[inline(always)]
-    pub unsafe fn post_recv(&self, list: &[RecvWr<'_>]) -> Result<(), BadRequest> {
-        post_list(
-            self.context(),
-            list,
+    fn check_send(&self, head: &Head, memory: &impl SgList) -> Result<(), PostError> {
+        let (count, state, capacity) = (head.count, self.state(), &self.capacity);
+        if !state.takes_sends() {
+            return Err(PostError::WrongState(state));
+        } else if !memory.is_inline() {
+            if count > capacity.max_send_sge {
+                return Err(PostError::TooManyEntries { count, max: capacity.max_send_sge });
+            }
+        } else if !head.opcode.carries_data() {
+            return Err(PostError::NotInlinable(head.opcode));
+        } else if count > capacity.max_inline_data {
+            return Err(PostError::InlineTooLong { length: count, max: capacity.max_inline_data });
+        }
+        if head.opcode.is_atomic()
+            && (count != 1 || memory.bytes() != 8 || !head.target.is_multiple_of(8))
+        {
+            return Err(PostError::BadAtomic);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn post_one_receive<M: SgList>(
+        &self,
+        id: u64,
+        memory: M,
+        flags: PostFlags,
+    ) -> Posted<M> {
+        let Some(receives) = &self.receives else {
+            return Err((PostError::UsesSharedQueue, memory));
+        };
+        let (count, queue) = (memory.count(), self.handle());
+        let head = Head { opcode: RECEIVE, count, queue, id, ..Head::default() };
+        let begun = self.begin_post(
+            &receives.queue,
+            &head,
             #[inline(always)]
-            |request| {
-                self.stage_receive(request.id, Vouched(Data::Registered(request.sges)), false)
-                    .map_err(|(error, _)| error)
+            || match (self.state(), self.capacity.max_recv_sge) {
+                (state, _) if !state.takes_receives() => Err(PostError::WrongState(state)),
+                (_, max) if count > max => Err(PostError::TooManyEntries { count, max }),
+                _ => Ok(()),
             },
-        )
+        );
+        match begun {
+            Ok((ring, request)) => Ok(self.finish_post(ring, request, head, None, memory, flags)),
+            Err(error) => Err((error, memory)),
+        }
+    }
+
+    /// Locks the ring, and finds room and a credit for a request that passes `check`.
+    #[inline(always)]
+    fn begin_post<'a>(
+        &'a self,
+        queue: &'a WorkQueue,
+        head: &Head,
+        check: impl Fn() -> Result<(), PostError>,
+    ) -> Result<(LockedRing<'a>, NewRequest<'a>), PostError> {
+        loop {
+            let ring = self.ring.lock(|old| self.leave_ring(old));
+            // Under the lock, because another thread may be resetting the queue pair.
+            check()?;
+            if ring.producer.has_room(head.slots()) {
+                // SAFETY: only one thread at a time holds the queue pair's ring, and `finish_post`
+                // ends the request before it unlocks the ring.
+                let request = unsafe { queue.begin_post() };
+                return match request {
+                    Some(request) => Ok((ring, request)),
+                    None => Err(PostError::QueueFull(queue.depth())),
+                };
+            }
+            cold_path();
+            self.ring.rings().wait_for_room(ring, head.slots())?;
+        }
+    }
+
+    /// `head` has the user's identifier. Returns the request's sequence number.
+    #[inline(always)]
+    fn finish_post(
+        &self,
+        ring: LockedRing<'_>,
+        request: NewRequest<'_>,
+        mut head: Head,
+        operands: Option<[u64; 2]>,
+        memory: impl SgList,
+        flags: PostFlags,
+    ) -> u64 {
+        let awaited = if flags.contains(PostFlags::AWAITED) { AWAITED } else { 0 };
+        let user_id = mem::replace(&mut head.id, request.id() | awaited);
+        let (queue, sequence) = (request.queue(), request.sequence);
+        let end = ring.producer.write(
+            &head,
+            #[inline(always)]
+            |payload| {
+                if let Some([first, second]) = operands {
+                    payload.word(first);
+                    payload.word(second);
+                }
+                memory.describe(payload);
+                memory.for_each_region(&mut |region| request.record_use(region));
+                request.finish(user_id, memory.into_segments());
+            },
+            flags.contains(PostFlags::PUBLISH),
+        );
+        queue.ring_position.store(end, Relaxed);
+        if flags.contains(PostFlags::PUBLISH) {
+            self.ring.rings().announce(ring);
+        }
+        sequence
+    }
+
+    /// Agrees to a move from the `old` ring if the proxy has taken all of this queue pair's requests.
+    fn leave_ring(&self, old: &Ring) -> bool {
+        let positions = || self.halves().map(|half| &half.queue.ring_position);
+        let are_taken = positions().all(|end| old.producer.has_been_taken(end.load(Relaxed)));
+        if are_taken {
+            positions().for_each(|end| end.store(0, Relaxed));
+        }
+        are_taken
+    }
+
+    /// The handle of a send that was posted with [`PostFlags::AWAITED`].
+    pub(crate) fn awaited_send(&self, sequence: u64) -> AwaitedRequest {
+        AwaitedRequest::new(&self.sends.cq, &self.sends.queue, sequence)
+    }
+
+    /// The handle of a receive that was posted with [`PostFlags::AWAITED`].
+    pub(crate) fn awaited_receive(&self, sequence: u64) -> AwaitedRequest {
+        let receives = self.receives.as_ref().expect("the receive was accepted");
+        AwaitedRequest::new(&receives.cq, &receives.queue, sequence)
     }
 }
 
-impl SharedReceiveQueue {
-    /// Posts `list` in order, and stops at the first receive that is refused.
-    ///
-    /// # Safety
-    /// No reference to a receive's memory exists until it has completed.
+/// Takes the objects that a send names beside its memory.
+pub(crate) struct UseRecorder<'a>(&'a NewRequest<'a>);
+
+impl UseRecorder<'_> {
+    /// Keeps `object` alive until the request is retired.
     #[inline(always)]
-    pub unsafe fn post_recv(&self, list: &[RecvWr<'_>]) -> Result<(), BadRequest> {
-        post_list(
-            self.context(),
-            list,
-            #[inline(always)]
-            |request| {
-                let data = Vouched(Data::Registered(request.sges));
-                self.0
-                    .receives
-                    .stage(self.context(), request.id, data, false)
-                    .map_err(|(error, _)| error)
-            },
-        )
+    pub fn record(&self, object: &Usage) {
+        self.0.record_use(object);
     }
 }

@@ -1,29 +1,38 @@
-//! Queue pairs: their life, and the checks of a post.
+//! Queue pairs, from their creation to their destruction.
 
-use alloc::rc::Rc;
-use core::cell::Cell;
+use alloc::sync::Arc;
+use core::mem;
+use core::sync::atomic::AtomicU8;
+use core::sync::atomic::Ordering::Relaxed;
 
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::{
     AttachMulticast, CreateQp, DetachMulticast, Membership, ModifyQp, ObjectKind, QueryQp,
 };
-use kernel_verbs_abi::submission::Head;
-use kernel_verbs_abi::verbs::{
-    Errno, Gid, QpAttr, QpAttrMask, QpCapacity, QpState, QpType, SendFlags,
-};
+use kernel_verbs_abi::verbs::{Errno, Gid, QpAttr, QpAttrMask, QpCapacity, QpState, QpType};
 
+use super::cq::CompletionQueue;
 use super::segment::SegmentList;
-use super::sg_list::SgList;
-use super::work_queue::{Holder, QueueTable, Shape, WorkQueue};
-use super::{CompletionQueue, ReceiveQueue, SharedReceiveQueue};
+use super::srq::SharedReceiveQueue;
+use super::work_queue::{Size, WorkQueue};
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::mutex::Mutex;
 use crate::object::Object;
-use crate::{Context, Error, PostError, ProtectionDomain, Result};
+use crate::pd::ProtectionDomain;
+use crate::ring_choice::RingChoice;
+use crate::submit::Rings;
 
-/// What a queue pair is made of (`ibv_qp_init_attr`).
+/// A bind names its window, the new region and the old one.
+const OBJECTS_OF_A_BIND: u32 = 3;
+
+/// What a queue pair is made of.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_init_attr")]
 pub struct QpInit<'a> {
     /// Its transport.
+    #[doc(alias = "qp_type")]
     pub transport: QpType,
     /// Where sends complete.
     pub send_cq: &'a CompletionQueue,
@@ -44,80 +53,87 @@ impl<'a> QpInit<'a> {
     }
 }
 
-/// How a send is posted.
-#[derive(Clone, Copy)]
-pub(crate) struct Manner {
-    /// A send that would leave the queue full for good is signalled.
-    pub self_signalling: bool,
-    /// It is published, and not left to the end of its list.
-    pub at_once: bool,
+/// A send queue or a receive queue, with the CQ that retires its requests.
+pub(super) struct Half {
+    pub queue: Arc<WorkQueue>,
+    pub cq: CompletionQueue,
 }
 
-/// A queue pair (`ibv_qp`).
+impl Half {
+    fn new(cq: &CompletionQueue, owner: Handle, size: Size) -> Self {
+        let queue = cq.lock().queues.add(owner, size);
+        cq.context().in_use().add_queue(owner, queue.clone());
+        Self { queue, cq: cq.clone() }
+    }
+}
+
+/// A queue pair. Any number of threads may post to it.
+#[doc(alias = "ibv_qp")]
 pub struct QueuePair {
     object: Object,
     number: u32,
     pub(super) transport: QpType,
-    capacity: QpCapacity,
-    sq_sig_all: bool,
-    /// The last that was asked for. An error shows in completions, and posts then flush.
-    state: Cell<QpState>,
-    sends: Rc<WorkQueue>,
-    receives: Option<ReceiveQueue<false>>,
-    released: Cell<bool>,
-    _parents: ([CompletionQueue; 2], Option<SharedReceiveQueue>),
+    pub(super) capacity: QpCapacity,
+    pub(super) sq_sig_all: bool,
+    /// The last state that was asked for. A failure shows in completions, and posts then flush.
+    state: AtomicU8,
+    /// Whoever has locked this ring is the one poster of both queues.
+    pub(super) ring: RingChoice<Rings>,
+    pub(super) sends: Half,
+    pub(super) receives: Option<Half>,
+    /// Keeps `state` in the order in which the proxy sees the changes.
+    modifying: Mutex<()>,
+    is_released: bool,
+    _parents: (CompletionQueue, Option<SharedReceiveQueue>),
 }
 
 impl QueuePair {
     /// Creates a queue pair in the reset state.
+    #[doc(alias = "ibv_create_qp")]
     pub fn create(pd: &ProtectionDomain, init: &QpInit<'_>) -> Result<Self> {
-        let (context, capacity) = (pd.context(), init.capacity);
-        let owners = [init.send_cq.context(), init.recv_cq.context()];
-        if !owners
-            .into_iter()
-            .chain(init.srq.map(|srq| srq.context()))
-            .all(|owner| owner.is(context))
-        {
-            return Err(Error::verb(
-                "create_qp",
-                Errno::EINVAL,
-                "a queue belongs to another context",
-            ));
+        let QpInit { transport, send_cq, recv_cq, srq, capacity, sq_sig_all } = *init;
+        let context = pd.context();
+        let owners = [Some(send_cq.context()), Some(recv_cq.context()), srq.map(|q| q.context())];
+        if !owners.into_iter().flatten().all(|owner| owner.is(context)) {
+            let hint = "a queue belongs to another context";
+            return Err(Error::verb("create_qp", Errno::EINVAL, hint));
         }
         let created = context.call(&CreateQp {
             pd: pd.0.handle(),
-            send_cq: init.send_cq.object().handle(),
-            recv_cq: init.recv_cq.object().handle(),
-            srq: init.srq.map_or(Handle::NONE, |srq| srq.0.object.handle()),
+            send_cq: send_cq.object().handle(),
+            recv_cq: recv_cq.object().handle(),
+            srq: srq.map_or(Handle::NONE, |srq| Handle { bits: srq.handle() }),
             capacity,
-            transport: init.transport,
+            transport,
             reserved: [0; 3],
         })?;
-        context.0.qp_numbers.borrow_mut().insert(created.handle, created.number);
-        // Beside its memory a send pins an address handle, or a window and its region.
-        let pins = (capacity.max_send_sge + 1).max(2);
+        context.add_qp(created.handle, created.number);
+
+        // Beside its memory, a send may name an address handle.
+        let objects = (capacity.max_send_sge + 1).max(OBJECTS_OF_A_BIND);
+        let send_size = Size { depth: capacity.max_send_wr, objects };
+        let receive_size = Size { depth: capacity.max_recv_wr, objects: capacity.max_recv_sge };
+        if let Some(srq) = srq {
+            recv_cq.lock().queues.add_shared(srq.queue());
+        }
         Ok(Self {
             object: Object::in_pd(&pd.0, ObjectKind::QP, created.handle),
             number: created.number,
-            transport: init.transport,
+            transport,
             capacity,
-            sq_sig_all: init.sq_sig_all,
-            state: QpState::RESET.into(),
-            sends: context.0.queues.add(Shape { depth: capacity.max_send_wr, pins, shared: false }),
-            receives: init.srq.is_none().then(|| {
-                ReceiveQueue::new(
-                    context,
-                    created.handle,
-                    capacity.max_recv_wr,
-                    capacity.max_recv_sge,
-                )
-            }),
-            released: Cell::new(false),
-            _parents: ([init.send_cq.clone(), init.recv_cq.clone()], init.srq.cloned()),
+            sq_sig_all,
+            state: QpState::RESET.0.into(),
+            ring: RingChoice::new(context.rings().clone()),
+            sends: Half::new(send_cq, created.handle, send_size),
+            receives: srq.is_none().then(|| Half::new(recv_cq, created.handle, receive_size)),
+            modifying: Mutex::new(()),
+            is_released: false,
+            _parents: (recv_cq.clone(), srq.cloned()),
         })
     }
 
     /// Its number on the fabric.
+    #[doc(alias = "qp_num")]
     pub fn number(&self) -> u32 {
         self.number
     }
@@ -130,45 +146,43 @@ impl QueuePair {
     /// How many more sends it takes before a completion is polled.
     #[inline(always)]
     pub fn send_credits(&self) -> u32 {
-        self.sends.credits()
+        self.sends.queue.credits()
     }
 
     /// Sets the fields of `attr` that `mask` names. A reset discards what is outstanding, along
     /// with its completions.
+    #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&self, attr: &QpAttr, mask: QpAttrMask) -> Result<()> {
         self.modify_and_reclaim(attr, mask).map(drop)
     }
 
     /// Its state and attributes.
+    #[doc(alias = "ibv_query_qp")]
     pub fn query(&self) -> Result<QpAttr> {
-        self.context().call(&QueryQp { qp: self.object.handle() })
+        self.context().call(&QueryQp { qp: self.handle() })
     }
 
     /// Joins a multicast group. Destroying the queue pair leaves it.
+    #[doc(alias = "ibv_attach_mcast")]
     pub fn attach_multicast(&self, gid: Gid, lid: u16) -> Result<()> {
         self.context().call(&AttachMulticast { membership: self.membership(gid, lid) })
     }
 
     /// Leaves a multicast group.
+    #[doc(alias = "ibv_detach_mcast")]
     pub fn detach_multicast(&self, gid: Gid, lid: u16) -> Result<()> {
         self.context().call(&DetachMulticast { membership: self.membership(gid, lid) })
     }
 
     /// Destroys it, as dropping it does, and says whether its requests' memory is free to use.
-    pub fn destroy(self) -> Result<()> {
+    #[doc(alias = "ibv_destroy_qp")]
+    pub fn destroy(mut self) -> Result<()> {
         self.release().map(drop)
     }
 
+    #[inline(always)]
     pub(crate) fn handle(&self) -> Handle {
         self.object.handle()
-    }
-
-    fn membership(&self, gid: Gid, lid: u16) -> Membership {
-        Membership { qp: self.object.handle(), gid, lid, reserved: 0 }
-    }
-
-    fn queues(&self) -> impl Iterator<Item = &Rc<WorkQueue>> {
-        core::iter::once(&self.sends).chain(self.receives.as_ref().map(|receives| &receives.queue))
     }
 
     #[inline(always)]
@@ -176,127 +190,83 @@ impl QueuePair {
         &self.object.context
     }
 
+    /// A post reads it while the ring is locked.
+    #[inline(always)]
+    pub(super) fn state(&self) -> QpState {
+        QpState(self.state.load(Relaxed))
+    }
+
+    pub(super) fn halves(&self) -> impl Iterator<Item = &Half> {
+        [&self.sends].into_iter().chain(&self.receives)
+    }
+
+    fn membership(&self, gid: Gid, lid: u16) -> Membership {
+        Membership { qp: self.handle(), gid, lid, reserved: 0 }
+    }
+
+    /// Shows the proxy the requests that a batch has held back.
+    #[inline(always)]
+    pub(crate) fn publish(&self) {
+        self.ring.rings().publish(self.ring.lock_in_place());
+    }
+
+    /// As [`modify`](Self::modify), and returns the segments of what a reset has discarded.
     pub(crate) fn modify_and_reclaim(
         &self,
         attr: &QpAttr,
         mask: QpAttrMask,
     ) -> Result<SegmentList> {
-        self.context().call(&ModifyQp { qp: self.object.handle(), mask, attr: *attr })?;
-        if !mask.contains(QpAttrMask::STATE) {
+        let modifying = self.modifying.lock();
+        let old = self.state();
+        let new = if mask.contains(QpAttrMask::STATE) { attr.state } else { old };
+        let is_reset = mask.contains(QpAttrMask::STATE) && new == QpState::RESET;
+        // The proxy detaches a guest that posts in the wrong state. So other threads' posts stop
+        // before the call, and those that have been made are published.
+        if is_reset {
+            self.state.store(new.0, Relaxed);
+        }
+        if old.takes_receives() {
+            self.publish();
+        }
+        let outcome = self.context().call(&ModifyQp { qp: self.handle(), mask, attr: *attr });
+        self.state.store(if outcome.is_ok() { new.0 } else { old.0 }, Relaxed);
+        outcome?;
+        if !is_reset {
             return Ok(SegmentList::new());
         }
-        self.state.set(attr.state);
-        let mut segments = SegmentList::new();
-        if attr.state == QpState::RESET {
-            self.queues().for_each(|queue| segments.append(queue.reclaim()));
-        }
+        let segments = self.discard_requests();
+        drop(modifying);
+        self.context().in_use().destroy_unused();
         Ok(segments)
     }
 
-    pub(crate) fn release(&self) -> Result<SegmentList> {
-        if self.released.replace(true) {
+    fn discard_requests(&self) -> SegmentList {
+        let mut segments = SegmentList::new();
+        for Half { queue, cq } in self.halves() {
+            cq.lock().discard(queue, &mut segments);
+            cq.wake_futures();
+        }
+        segments
+    }
+
+    /// Destroys it, and returns the segments of what was outstanding.
+    pub(crate) fn release(&mut self) -> Result<SegmentList> {
+        if mem::replace(&mut self.is_released, true) {
             return Ok(SegmentList::new());
         }
-        let context = &self.context().0;
-        context.qp_numbers.borrow_mut().remove(&self.object.handle());
-        self.object.destroy().inspect_err(|_| self.queues().for_each(QueueTable::leak))?;
-        let mut segments = SegmentList::new();
-        self.queues().for_each(|queue| segments.append(context.queues.remove(queue)));
+        let (context, handle) = (self.context(), self.handle());
+        context.remove_qp(handle);
+        // A batch may have been forgotten, and its requests must not follow the destruction.
+        if self.state().takes_receives() {
+            self.publish();
+        }
+        // If the host does not let go, the requests' memory stays out of use for good.
+        let leak = |_: &Error| self.halves().for_each(|half| mem::forget(half.queue.clone()));
+        self.object.destroy().inspect_err(leak)?;
+        let segments = self.discard_requests();
+        self.halves().for_each(|half| half.cq.lock().queues.remove(&half.queue));
+        context.in_use().remove_queues(handle);
         Ok(segments)
-    }
-
-    /// Writes a send to the ring, or gives `memory` back. `head` has the user's identifier.
-    #[inline(always)]
-    pub(crate) fn stage_send<M: SgList>(
-        &self,
-        mut head: Head,
-        operands: [u64; 2],
-        memory: M,
-        manner: Manner,
-        pin: impl FnOnce(&mut Holder<'_>),
-    ) -> Result<(), (PostError, M)> {
-        let (submitter, sends) = (&self.context().0.submitter, &*self.sends);
-        head.flags.set(SendFlags::INLINE, memory.is_inline());
-        (head.count, head.queue) = (memory.count(), self.object.handle());
-        let checked =
-            self.check_send(&head, &memory).and_then(|()| submitter.reserve(head.slots()));
-        let sequence = match checked.and_then(|()| sends.next(false)) {
-            Ok(sequence) => sequence,
-            Err(error) => return Err((error, memory)),
-        };
-        let wanted = head.flags.contains(SendFlags::SIGNALLED) || self.sq_sig_all;
-        let signalled =
-            if manner.self_signalling { sends.settle_signal(sequence, wanted) } else { wanted };
-        head.flags.set(SendFlags::SIGNALLED, signalled);
-        let user_id = core::mem::replace(&mut head.id, sends.id(sequence));
-
-        // The proxy can start on it while the books are kept.
-        submitter.ring.write(
-            &head,
-            #[inline(always)]
-            |payload| {
-                if head.operand_words() != 0 {
-                    payload.word(operands[0]);
-                    payload.word(operands[1]);
-                }
-                memory.describe(payload);
-            },
-            manner.at_once,
-        );
-        sends.push(
-            false,
-            sequence,
-            user_id,
-            #[inline(always)]
-            |holder| {
-                pin(holder);
-                memory.hand_over(holder);
-            },
-        );
-        if manner.at_once {
-            submitter.announce();
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn check_send(&self, head: &Head, memory: &impl SgList) -> Result<(), PostError> {
-        let (count, state) = (head.count, self.state.get());
-        if !state.takes_sends() {
-            return Err(PostError::WrongState(state));
-        } else if !memory.is_inline() {
-            if count > self.capacity.max_send_sge {
-                return Err(PostError::TooManyEntries { count, max: self.capacity.max_send_sge });
-            }
-        } else if !head.opcode.carries_data() {
-            return Err(PostError::NotInlinable(head.opcode));
-        } else if count > self.capacity.max_inline_data {
-            return Err(PostError::InlineTooLong {
-                length: count,
-                max: self.capacity.max_inline_data,
-            });
-        }
-        if head.opcode.is_atomic()
-            && (count != 1 || memory.bytes() != 8 || !head.target.is_multiple_of(8))
-        {
-            return Err(PostError::BadAtomic);
-        }
-        Ok(())
-    }
-
-    /// Writes a receive to the ring, or gives `memory` back.
-    #[inline(always)]
-    pub(crate) fn stage_receive<M: SgList>(
-        &self,
-        id: u64,
-        memory: M,
-        at_once: bool,
-    ) -> Result<(), (PostError, M)> {
-        match (&self.receives, self.state.get()) {
-            (None, _) => Err((PostError::UsesSharedQueue, memory)),
-            (_, state) if !state.takes_receives() => Err((PostError::WrongState(state), memory)),
-            (Some(receives), _) => receives.stage(self.context(), id, memory, at_once),
-        }
     }
 }
 

@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 use alloc::boxed::Box;
-use alloc::rc::Rc;
+use alloc::sync::Arc;
 use core::mem::ManuallyDrop;
 use core::ptr::NonNull;
 use core::{iter, ptr};
@@ -14,6 +14,9 @@ use kernel_verbs_abi::verbs::Sge;
 use crate::object::Object;
 
 /// A part of a memory region, which it keeps registered.
+///
+/// Posts write it, and segments of one pool may belong to different threads. So it fills a cache line.
+#[repr(align(64))]
 pub struct Segment {
     pub(crate) start: *mut u8,
     /// How many bytes a request uses. It is at most `capacity`.
@@ -22,11 +25,16 @@ pub struct Segment {
     pub(crate) capacity: u32,
     /// The next of a [`SegmentList`]. It means nothing outside one.
     next: NonNull<Segment>,
-    pub(crate) region: Rc<Object>,
+    pub(crate) region: Arc<Object>,
 }
 
+// SAFETY: it is the only owner of its bytes, as a `Box<[u8]>` is, and its region is thread-safe.
+unsafe impl Send for Segment {}
+// SAFETY: a shared reference allows no more than reading the fields and the bytes.
+unsafe impl Sync for Segment {}
+
 impl Segment {
-    pub(crate) fn new(region: Rc<Object>, lkey: u32, start: *mut u8, capacity: u32) -> Box<Self> {
+    pub(crate) fn new(region: Arc<Object>, lkey: u32, start: *mut u8, capacity: u32) -> Box<Self> {
         let next = NonNull::dangling();
         Box::new(Self { start, length: capacity, lkey, capacity, next, region })
     }
@@ -43,6 +51,11 @@ pub struct SegmentList {
     /// The segments form a circle. Each came from `Box::leak`, and only this list refers to it.
     last: Option<NonNull<Segment>>,
 }
+
+// SAFETY: it owns its segments as a `Vec<Box<Segment>>` would, and they are `Send`.
+unsafe impl Send for SegmentList {}
+// SAFETY: a shared reference gives only shared references to the segments, which are `Sync`.
+unsafe impl Sync for SegmentList {}
 
 impl SegmentList {
     #[inline(always)]

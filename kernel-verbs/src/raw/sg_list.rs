@@ -1,6 +1,7 @@
 //! The local side of a request, as the posting code sees it.
 
-use super::work_queue::Holder;
+use super::segment::SegmentList;
+use crate::in_use::Usage;
 use crate::submit::Payload;
 
 /// A scatter/gather list, or inline data. Other crates cannot name it, and so cannot implement it.
@@ -15,6 +16,20 @@ pub trait SgList {
     fn bytes(&self) -> u64;
     /// Writes exactly [`count`](Self::count) bytes or entries to the submission ring.
     fn describe(&self, payload: &mut Payload);
-    /// Gives up what must outlive the request.
-    fn hand_over(self, holder: &mut Holder<'_>);
+    /// Passes `name` each region that it borrows, and that must therefore outlive the request.
+    #[inline(always)]
+    fn for_each_region(&self, name: &mut impl FnMut(&Usage))
+    where
+        Self: Sized,
+    {
+        let _ = name;
+    }
+    /// The memory that it owns.
+    #[inline(always)]
+    fn into_segments(self) -> SegmentList
+    where
+        Self: Sized,
+    {
+        SegmentList::new()
+    }
 }

@@ -1,306 +1,233 @@
-//! The guest's record of outstanding requests: their credits, identifiers and memory.
+//! The guest's record of the outstanding requests of one send queue or receive queue.
 //!
-//! The identifier that travels is the queue's index above a sequence number. Sequence numbers go on
-//! across a reset and across reuse of an index, so a stale completion matches nothing.
+//! A queue has a *credit* for each further request that it can take. A post uses one, and fills a
+//! slot with the user's identifier and the request's segments. A poll *retires* the request: it
+//! empties the slot and returns the credit. Requests complete in order, so a completion also retires
+//! the unsignalled requests before it.
+//!
+//! One thread may post while another polls. Each publishes its progress in a counter of its own.
+#![allow(unsafe_code)]
 
-use alloc::boxed::Box;
-use alloc::rc::Rc;
-use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
-use core::{mem, ptr};
+use alloc::sync::Arc;
+use core::mem;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use kernel_verbs_abi::Handle;
+
+use super::circular::Circular;
 use super::segment::SegmentList;
-use crate::PostError;
-use crate::object::Object;
-
-const SEQUENCE_BITS: u32 = 42;
-const SEQUENCE_MASK: u64 = (1 << SEQUENCE_BITS) - 1;
-const NO_SLOT: u64 = u64::MAX;
+use super::use_log::UseLog;
+use crate::in_use::{Requests, Usage};
+use crate::request_id::SEQUENCE_MASK;
+use crate::sync::{AtomicU64, UnsafeCell};
 
 #[derive(Default)]
 struct Slot {
-    user_id: Cell<u64>,
-    segments: Cell<SegmentList>,
-    pin_count: Cell<usize>,
-    /// In a shared queue: the occupant's sequence number, or else the next free slot.
-    link: Cell<u64>,
-    occupied: Cell<bool>,
+    user_id: u64,
+    segments: SegmentList,
 }
 
-/// The shape of a queue.
+/// The size of a queue.
 #[derive(Clone, Copy)]
-pub(crate) struct Shape {
+pub(super) struct Size {
     pub depth: u32,
-    /// The most shared objects that one request keeps alive.
-    pub pins: u32,
-    /// A shared receive queue's requests complete in any order.
-    pub shared: bool,
+    /// The most regions, windows and address handles that one request names.
+    pub objects: u32,
 }
 
-pub(crate) struct WorkQueue {
-    tag: u64,
-    shape: Shape,
-    slots: Box<[Slot]>,
-    pins: Box<[Cell<Option<Rc<Object>>>]>,
-    posted: Cell<u64>,
-    /// The first sequence number that an ordered queue has no credit for.
-    credits_end: Cell<u64>,
+#[repr(align(64))]
+pub(super) struct WorkQueue {
+    /// The part of an identifier above the sequence number.
+    index_bits: u64,
+    depth: u64,
+    /// The slots from `credits_end - depth` to `posted` belong to the poller, and the rest to the
+    /// poster. Those of the poster hold no segments.
+    slots: Circular<UnsafeCell<Slot>>,
+    /// The sequence number of the next request.
+    posted: AtomicU64,
+    /// The first sequence number that has no credit. It is the only field that the poller writes.
+    credits_end: AtomicU64,
     /// One past the last signalled request.
-    signalled: Cell<u64>,
-    /// One past the last request whose slot holds a buffer or a pin.
-    holding: Cell<u64>,
-    latest: LatestPin,
-    first_free: Cell<u64>,
+    signalled_end: AtomicU64,
+    /// One past the last request that owns segments. Most polls need not look at the slots.
+    segments_end: AtomicU64,
+    /// Where the queue's last request ends in its submission ring.
+    pub ring_position: AtomicU64,
+    uses: UseLog,
 }
 
-/// A run of requests from one region shares one reference, which lasts until the last of them.
-struct LatestPin {
-    object: Cell<Option<Rc<Object>>>,
-    address: Cell<*const Object>,
-    used_by: Cell<u64>,
-}
-
-/// Takes over the memory of one request. Public only so that sealed traits can name it.
-pub struct Holder<'a> {
-    pub(crate) segments: SegmentList,
-    /// The queue, whether it is shared, and the request's sequence number.
-    request: Option<(&'a WorkQueue, bool, u64)>,
-}
-
-impl Holder<'_> {
-    /// Collects the buffers of a refused request, and keeps nothing alive.
-    pub(crate) fn for_refusal(segments: SegmentList) -> Self {
-        Self { segments, request: None }
-    }
-
-    #[inline(always)]
-    pub(crate) fn pin(&mut self, object: &Rc<Object>) {
-        let Some((queue, shared, sequence)) = self.request else { return };
-        if shared {
-            return queue.pin_in_slot(sequence, object.clone());
-        }
-        let latest = &queue.latest;
-        if latest.address.get() != Rc::as_ptr(object) {
-            latest.address.set(Rc::as_ptr(object));
-            if let Some(earlier) = latest.object.replace(Some(object.clone())) {
-                queue.pin_in_slot(latest.used_by.get(), earlier);
-            }
-        }
-        latest.used_by.set(sequence);
-    }
-}
+// SAFETY: each slot belongs to either the one poster or the one `Retirer`. It passes between them
+// by a release store of `posted` or `credits_end`, which the other side loads with acquire ordering.
+unsafe impl Sync for WorkQueue {}
 
 impl WorkQueue {
-    fn new(index: usize, first_sequence: u64, shape: Shape) -> Self {
-        let count = (shape.depth as usize).next_power_of_two();
-        let slots: Box<[Slot]> = (0..count).map(|_| Slot::default()).collect();
-        for (next, slot) in (1..).zip(&slots) {
-            slot.link.set(if next < u64::from(shape.depth) { next } else { NO_SLOT });
-        }
-        let start = first_sequence.next_multiple_of(count as u64);
-        Self {
-            tag: (index as u64) << SEQUENCE_BITS,
-            shape,
-            slots,
-            pins: (0..count * shape.pins as usize).map(|_| Cell::new(None)).collect(),
-            posted: start.into(),
-            credits_end: (start + u64::from(shape.depth)).into(),
-            signalled: start.into(),
-            holding: start.into(),
-            latest: LatestPin {
-                object: None.into(),
-                address: ptr::null::<Object>().into(),
-                used_by: NO_SLOT.into(),
-            },
-            first_free: Cell::new(if shape.depth == 0 { NO_SLOT } else { 0 }),
-        }
+    /// A queue of the queue pair `owner`, and the only handle that retires its requests.
+    pub fn new(
+        owner: Handle,
+        first_id: u64,
+        Size { depth, objects }: Size,
+    ) -> (Arc<Self>, Retirer) {
+        let start = first_id & SEQUENCE_MASK;
+        let queue = Arc::new(Self {
+            index_bits: first_id & !SEQUENCE_MASK,
+            depth: depth.into(),
+            slots: Circular::new(depth as usize),
+            posted: AtomicU64::new(start),
+            credits_end: AtomicU64::new(start + u64::from(depth)),
+            signalled_end: AtomicU64::new(start),
+            segments_end: AtomicU64::new(start),
+            ring_position: AtomicU64::new(0),
+            uses: UseLog::new(owner, depth as usize * objects as usize),
+        });
+        (queue.clone(), Retirer(queue))
     }
 
-    /// How many more requests an ordered queue takes.
+    pub fn depth(&self) -> u32 {
+        self.depth as u32
+    }
+
+    /// How many more requests it takes.
     #[inline(always)]
     pub fn credits(&self) -> u32 {
-        (self.credits_end.get() - self.posted.get()) as u32
+        // In this order, other threads' progress cannot make the difference negative.
+        let posted = self.posted.load(Acquire);
+        (self.credits_end.load(Acquire) - posted).min(self.depth) as u32
+    }
+
+    /// The identifier of the request that has the number `sequence`.
+    #[inline(always)]
+    pub fn id(&self, sequence: u64) -> u64 {
+        self.index_bits | sequence & SEQUENCE_MASK
+    }
+
+    /// The identifier of the next request.
+    pub fn next_id(&self) -> u64 {
+        self.id(self.posted.load(Relaxed))
+    }
+
+    pub fn is_retired(&self, sequence: u64) -> bool {
+        sequence + self.depth < self.credits_end.load(Acquire)
+    }
+
+    /// Starts a post, if the queue has a credit.
+    ///
+    /// # Safety
+    /// No other [`NewRequest`] of this queue exists, and the end of the last one happened before
+    /// this call.
+    #[inline(always)]
+    pub unsafe fn begin_post(&self) -> Option<NewRequest<'_>> {
+        let (sequence, credits_end) = (self.posted.load(Relaxed), self.credits_end.load(Acquire));
+        (sequence != credits_end).then_some(NewRequest { queue: self, sequence, credits_end })
+    }
+}
+
+impl Requests for WorkQueue {
+    fn find_use(&self, serial: u32) -> Option<u64> {
+        let oldest = self.credits_end.load(Acquire) - self.depth;
+        self.uses.find(serial, oldest..self.posted.load(Acquire))
+    }
+
+    fn is_outstanding(&self, sequence: u64, _: u32) -> bool {
+        !self.is_retired(sequence)
+    }
+}
+
+/// A request that has a credit, and is not in the queue yet.
+pub(super) struct NewRequest<'a> {
+    queue: &'a WorkQueue,
+    pub sequence: u64,
+    credits_end: u64,
+}
+
+impl<'a> NewRequest<'a> {
+    #[inline(always)]
+    pub fn queue(&self) -> &'a WorkQueue {
+        self.queue
     }
 
     #[inline(always)]
-    fn retired(&self) -> u64 {
-        self.credits_end.get() - u64::from(self.shape.depth)
+    pub fn id(&self) -> u64 {
+        self.queue.id(self.sequence)
     }
 
-    /// The sequence number of the next request, if the queue has room for it.
+    /// Decides whether a send is signalled. Credits come back only with a completion. So a send
+    /// that takes the last one is signalled, unless an outstanding request is.
     #[inline(always)]
-    pub fn next(&self, shared: bool) -> Result<u64, PostError> {
-        let posted = self.posted.get();
-        match shared {
-            true if self.first_free.get() != NO_SLOT => Ok(posted + self.first_free.get()),
-            false if posted != self.credits_end.get() => Ok(posted),
-            _ => Err(PostError::QueueFull(self.shape.depth)),
-        }
-    }
-
-    /// Notes whether the send is signalled. It has to be if it takes the last credit and no
-    /// completion is due that would return any.
-    #[inline(always)]
-    pub fn settle_signal(&self, sequence: u64, wanted: bool) -> bool {
+    pub fn decide_signal(&self, wanted: bool) -> bool {
+        let WorkQueue { signalled_end, depth, .. } = self.queue;
         let signalled = wanted
-            || sequence + 1 == self.credits_end.get() && self.signalled.get() <= self.retired();
+            || self.sequence + 1 == self.credits_end
+                && signalled_end.load(Relaxed) + depth <= self.credits_end;
         if signalled {
-            self.signalled.set(sequence + 1);
+            signalled_end.store(self.sequence + 1, Relaxed);
         }
         signalled
     }
 
-    /// The identifier that travels with a request.
+    /// Keeps `object` alive until the request is retired.
     #[inline(always)]
-    pub fn id(&self, sequence: u64) -> u64 {
-        self.tag | sequence & SEQUENCE_MASK
+    pub fn record_use(&self, object: &Usage) {
+        self.queue.uses.record(self.sequence, object);
     }
 
-    /// Fills the slot that [`next`](Self::next) named.
+    /// Adds the request to the queue. Do this before the proxy can see it, since another thread
+    /// may poll its completion at once.
     #[inline(always)]
-    pub fn push(
-        &self,
-        shared: bool,
-        sequence: u64,
-        user_id: u64,
-        hold: impl FnOnce(&mut Holder<'_>),
-    ) {
-        let slot = self.slot(sequence);
-        slot.user_id.set(user_id);
-        if shared {
-            self.first_free.set(slot.link.replace(self.id(sequence)));
-            slot.occupied.set(true);
-            self.posted.set(self.posted.get() + self.slots.len() as u64);
-        } else {
-            self.posted.set(sequence + 1);
+    pub fn finish(self, user_id: u64, segments: SegmentList) {
+        let Self { queue, sequence, .. } = self;
+        // SAFETY: the request has a credit, so its slot belongs to the poster, and the caller of
+        // `begin_post` is the only one.
+        let slot = unsafe { &mut *queue.slots.at(sequence).get() };
+        slot.user_id = user_id;
+        if !segments.is_empty() {
+            // The old list is empty, so this only leaves out the code that would drop it.
+            mem::forget(mem::replace(&mut slot.segments, segments));
+            queue.segments_end.store(sequence + 1, Relaxed);
         }
-        let mut holder =
-            Holder { segments: SegmentList::new(), request: Some((self, shared, sequence)) };
-        hold(&mut holder);
-        if !holder.segments.is_empty() {
-            // Retirement emptied the slot.
-            mem::forget(slot.segments.replace(holder.segments));
-            self.holding.set(sequence + 1);
-        }
+        queue.posted.store(sequence + 1, Release);
     }
+}
 
-    /// A request has a place for each of its pins, whether or not it used it at the post.
-    #[inline(always)]
-    fn pin_in_slot(&self, sequence: u64, object: Rc<Object>) {
-        let count = &self.slot(sequence).pin_count;
-        let place =
-            self.index(sequence) * self.shape.pins as usize + count.replace(count.get() + 1);
-        // Retirement emptied the place.
-        mem::forget(self.pins[place].replace(Some(object)));
-        self.holding.set(self.holding.get().max(sequence + 1));
-    }
+/// The poller's end of a [`WorkQueue`].
+pub(super) struct Retirer(Arc<WorkQueue>);
 
-    /// Retires the request that `id` names and, in an ordered queue, all before it. Returns the
-    /// user's identifier, or nothing for a stale one.
+impl Retirer {
+    /// Retires the request that `id` names and all before it, and moves their segments to
+    /// `segments`. Returns the user's identifier, or nothing if the completion is stale.
     #[inline(always)]
-    fn retire(&self, id: u64, segments: &mut SegmentList) -> Option<u64> {
-        let slot = self.slot(id);
-        if self.shape.shared {
-            if !slot.occupied.get() || slot.link.get() != id {
-                return None;
-            }
-            slot.occupied.set(false);
-            slot.link.set(self.first_free.replace(self.index(id) as u64));
-            self.empty(id, segments);
-            return Some(slot.user_id.get());
-        }
-        let (first, depth) = (self.retired(), u64::from(self.shape.depth));
-        let end = first + (id.wrapping_sub(first) & SEQUENCE_MASK) + 1;
-        if end > self.posted.get() {
+    pub fn retire(&mut self, id: u64, segments: &mut SegmentList) -> Option<u64> {
+        let queue = &*self.0;
+        let oldest = queue.credits_end.load(Relaxed) - queue.depth;
+        let last = oldest + (id.wrapping_sub(oldest) & SEQUENCE_MASK);
+        if last >= queue.posted.load(Acquire) {
             return None;
         }
-        self.credits_end.set(end + depth);
-        if self.holding.get() > first {
-            (first..end).for_each(
-                #[inline(always)]
-                |sequence| self.empty(sequence, segments),
-            );
-        }
-        if self.latest.used_by.get() < end {
-            self.release_latest();
-        }
-        Some(slot.user_id.get())
+        // SAFETY: the request is posted and not retired, so its slot belongs to the one `Retirer`.
+        let user_id = unsafe { (*queue.slots.at(last).get()).user_id };
+        // SAFETY: `posted` has just been seen beyond `last`.
+        unsafe { self.retire_range(oldest, last + 1, segments) };
+        Some(user_id)
     }
 
-    /// Takes back all that is outstanding, once the host has confirmed that it lets go.
-    pub fn reclaim(&self) -> SegmentList {
-        let (mut segments, oldest) = (SegmentList::new(), self.retired());
-        self.credits_end.set(self.posted.get() + u64::from(self.shape.depth));
-        (oldest..oldest + self.slots.len() as u64)
-            .for_each(|sequence| self.empty(sequence, &mut segments));
-        self.release_latest();
-        segments
+    /// Retires all that is outstanding. Call it once the host has let go of the requests.
+    pub fn retire_all(&mut self, segments: &mut SegmentList) {
+        let oldest = self.0.credits_end.load(Relaxed) - self.0.depth;
+        // SAFETY: the end is `posted` itself.
+        unsafe { self.retire_range(oldest, self.0.posted.load(Acquire), segments) };
     }
 
+    /// # Safety
+    /// `oldest` is the oldest outstanding request, and an acquire load of `posted` gave `end` or more.
     #[inline(always)]
-    fn release_latest(&self) {
-        self.latest.used_by.set(NO_SLOT);
-        self.latest.address.set(ptr::null());
-        drop(self.latest.object.take());
-    }
-
-    #[inline(always)]
-    fn empty(&self, sequence: u64, segments: &mut SegmentList) {
-        let slot = self.slot(sequence);
-        segments.append(slot.segments.take());
-        if slot.pin_count.get() > 0 {
-            let first = self.index(sequence) * self.shape.pins as usize;
-            for place in first..first + slot.pin_count.take() {
-                drop(self.pins[place].take());
+    unsafe fn retire_range(&mut self, oldest: u64, end: u64, segments: &mut SegmentList) {
+        let queue = &*self.0;
+        if queue.segments_end.load(Relaxed) > oldest {
+            for sequence in oldest..end {
+                // SAFETY: the caller has shown that these slots belong to the one `Retirer`.
+                let slot = unsafe { &mut *queue.slots.at(sequence).get() };
+                segments.append(mem::take(&mut slot.segments));
             }
         }
-    }
-
-    #[inline(always)]
-    fn index(&self, sequence: u64) -> usize {
-        sequence as usize & (self.slots.len() - 1)
-    }
-
-    #[inline(always)]
-    fn slot(&self, sequence: u64) -> &Slot {
-        &self.slots[self.index(sequence)]
-    }
-}
-
-/// A context's work queues, by the index in their identifiers.
-#[derive(Default)]
-pub(crate) struct QueueTable {
-    queues: RefCell<Vec<Option<Rc<WorkQueue>>>>,
-    /// Unused indices, each with its next sequence number.
-    free: RefCell<Vec<(usize, u64)>>,
-}
-
-impl QueueTable {
-    pub fn add(&self, shape: Shape) -> Rc<WorkQueue> {
-        let mut queues = self.queues.borrow_mut();
-        let (index, sequence) = self.free.borrow_mut().pop().unwrap_or_else(|| {
-            queues.push(None);
-            (queues.len() - 1, 0)
-        });
-        queues[index].insert(Rc::new(WorkQueue::new(index, sequence, shape))).clone()
-    }
-
-    /// A queue that is never removed keeps its memory out of use for good.
-    pub fn remove(&self, queue: &WorkQueue) -> SegmentList {
-        let index = (queue.tag >> SEQUENCE_BITS) as usize;
-        self.queues.borrow_mut()[index] = None;
-        self.free.borrow_mut().push((index, queue.posted.get() & SEQUENCE_MASK));
-        queue.reclaim()
-    }
-
-    /// Moves the buffers of a completed request to `buffers`, and returns the user's identifier.
-    #[inline(always)]
-    pub fn retire(&self, id: u64, segments: &mut SegmentList) -> Option<u64> {
-        self.queues.borrow().get((id >> SEQUENCE_BITS) as usize)?.as_ref()?.retire(id, segments)
-    }
-
-    /// Keeps a queue that the host did not let go of, even after its context is dropped.
-    pub fn leak(queue: &Rc<WorkQueue>) {
-        mem::forget(queue.clone());
+        queue.credits_end.store(end + queue.depth, Release);
     }
 }

@@ -69,8 +69,60 @@ pub fn destroy_a_qp_under_its_batch(qp: QueuePair<RC>) {
     qp.destroy(); // E0505
 }
 
-pub fn hand_a_queue_to_another_thread(cq: CompletionQueue) {
-    fn spawn(_: impl Send) {}
+fn spawn(_: impl FnOnce() + Send) {}
+
+pub fn share_every_object() {
+    fn is_shared<T: Send + Sync>() {}
+    is_shared::<(Context, ProtectionDomain, Port, AddressHandle, MemoryWindow)>();
+    is_shared::<(Region, RegionSlice<'_>, SharedBuffer, SharedSlice<'_>, Buffer, Buffers)>();
+    is_shared::<(QueuePair<RC>, CompletionQueue, SharedReceiveQueue, Completion, Refused)>();
+    is_shared::<(raw::QueuePair, raw::CompletionQueue, raw::SharedReceiveQueue)>();
+    is_shared::<(raw::MemoryRegion, raw::MemoryWindow)>();
+}
+
+pub fn move_futures_to_another_thread(cq: &CompletionQueue, request: PendingRequest) {
+    let futures = (cq.next(), cq.ready(), request);
+    spawn(move || drop(futures));
+}
+
+pub fn fill_a_buffer_from_two_threads(mut buffer: Buffer) {
+    let first = || buffer.fill(1);
     #[cfg(feature = "mistakes")]
-    spawn(cq); // E0277
+    spawn(|| buffer.fill(2)); // E0499
+    spawn(first);
+}
+
+pub fn post_a_buffer_that_another_thread_reads(qp: &QueuePair<RC>, buffer: Buffer) {
+    let reader = || drop(buffer.to_vec());
+    #[cfg(feature = "mistakes")]
+    qp.post_receive(0, buffer); // E0505
+    spawn(reader);
+}
+
+pub fn reset_a_qp_that_another_thread_posts_to(qp: QueuePair<RC>) {
+    let poster = || drop(qp.post(Request::send(())));
+    #[cfg(feature = "mistakes")]
+    qp.reset(); // E0505
+    spawn(poster);
+}
+
+pub fn drop_a_region_that_another_thread_is_about_to_post(qp: &QueuePair<RC>, region: Region) {
+    let request = Request::send(region.slice(..));
+    #[cfg(feature = "mistakes")]
+    drop(region); // E0505
+    spawn(move || drop(qp.post(request)));
+}
+
+pub fn add_to_a_batch_from_two_threads(qp: &QueuePair<RC>) {
+    let mut batch = qp.batch();
+    let first = || drop(batch.post(Request::send(())));
+    #[cfg(feature = "mistakes")]
+    spawn(|| drop(batch.post(Request::send(())))); // E0499
+    spawn(first);
+}
+
+pub fn touch_a_buffer_while_its_future_is_pending(qp: &QueuePair<RC>, mut buffer: Buffer) {
+    let pending = qp.post_receive_async(0, buffer);
+    #[cfg(feature = "mistakes")]
+    buffer.fill(0); // E0382
 }

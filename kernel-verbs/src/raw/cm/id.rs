@@ -67,7 +67,7 @@ fn fetch_event(context: &Context, id: Handle) -> Result<Event> {
     let mut private_data = vec![0; ACCEPTANCE_DATA_BYTES];
     let ask = CmGetEvent { id };
     let (record, length) =
-        context.link().call_with(context.0.submitter.context, &ask, &[], &mut private_data)?;
+        context.link().call_with(context.handle(), &ask, &[], &mut private_data)?;
     private_data.truncate(length);
     let CmEventRecord { kind, status, request, qp_number, param, address, qkey, .. } = record;
     Ok(Event {
@@ -350,10 +350,7 @@ impl Id {
     fn adopt(context: &Context, handle: Handle) -> Self {
         Self {
             object: Object::new(context, ObjectKind::CM_ID, handle),
-            readiness: Readiness::new(
-                context.link(),
-                ready_bit(context.0.submitter.context, handle),
-            ),
+            readiness: Readiness::new(context.link(), ready_bit(context.handle(), handle)),
             channel: Mutex::new(None),
         }
     }
