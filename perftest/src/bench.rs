@@ -77,7 +77,7 @@ impl Bench<'_> {
     }
 
     fn connect(&mut self, port: &Port) -> Result<Vec<Endpoint>> {
-        let uses_gid = self.settings.has_gid_index || port.attr.link_layer == LinkLayer::ETHERNET;
+        let uses_gid = self.settings.has_gid_index || port.grh_required;
         let rdma_cm = self
             .settings
             .rdma_cm

@@ -1,6 +1,7 @@
 //! What the proxy asks of an RDMA device.
 //!
-//! The proxy calls a device from one thread, and no call may wait on a guest or a peer.
+//! The proxy calls a device from one thread, and no call may wait on a guest or a peer. A verb that
+//! can take long has a second form, which returns [`Started`].
 //!
 //! The proxy guarantees:
 //! - Every id names a live object, and the objects of one call share a context.
@@ -17,8 +18,9 @@ mod connections;
 mod mapping;
 pub mod rates;
 mod request;
-mod slab;
+mod started;
 
+use std::any::Any;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
@@ -27,7 +29,7 @@ pub use kernel_verbs_abi::verbs::*;
 pub use request::{Bind, Data, PostRefusal, SendList, SendRequest, Target};
 
 pub use crate::mapping::{Mapping, copy_racing};
-pub use crate::slab::Slab;
+pub use crate::started::{Finish, Job, Started};
 
 macro_rules! ids {
     ($($(#[$meta:meta])* $name:ident)*) => {$(
@@ -198,7 +200,7 @@ impl Description {
 }
 
 /// An RDMA device. Each method that has a namesake in libibverbs behaves like it.
-pub trait Device: Send {
+pub trait Device: Any + Send {
     /// Its identity and limits.
     fn describe(&self) -> DeviceAttr;
     /// Whether registered memory counts against the locked-memory limit.
@@ -281,6 +283,51 @@ pub trait Device: Send {
     fn create_ah(&mut self, pd: PdId, address: &AddressAttr) -> Result<AhId>;
     /// Destroys an address handle.
     fn destroy_ah(&mut self, ah: AhId) -> Result<()>;
+
+    /// Whether any of the methods below can return [`Started::Slow`].
+    fn has_slow_verbs(&self) -> bool {
+        false
+    }
+    /// Starts [`register`](Self::register).
+    fn start_register(
+        &mut self,
+        pd: PdId,
+        memory: Mapping,
+        iova: u64,
+        access: Access,
+    ) -> Result<Started<Registered>> {
+        self.register(pd, memory, iova, access).map(Started::Done)
+    }
+    /// Starts [`deregister`](Self::deregister).
+    fn start_deregister(&mut self, mr: MrId) -> Result<Started<()>> {
+        self.deregister(mr).map(Started::Done)
+    }
+    /// Starts [`create_cq`](Self::create_cq).
+    fn start_create_cq(
+        &mut self,
+        context: ContextId,
+        depth: u32,
+        cookie: Cookie,
+    ) -> Result<Started<CqId>> {
+        self.create_cq(context, depth, cookie).map(Started::Done)
+    }
+    /// Starts [`create_qp`](Self::create_qp).
+    fn start_create_qp(&mut self, pd: PdId, init: &QpInit) -> Result<Started<(QpId, u32)>> {
+        self.create_qp(pd, init).map(Started::Done)
+    }
+    /// Starts [`modify_qp`](Self::modify_qp).
+    fn start_modify_qp(
+        &mut self,
+        qp: QpId,
+        attr: &QpAttr,
+        mask: QpAttrMask,
+    ) -> Result<Started<()>> {
+        self.modify_qp(qp, attr, mask).map(Started::Done)
+    }
+    /// Starts [`create_ah`](Self::create_ah).
+    fn start_create_ah(&mut self, pd: PdId, address: &AddressAttr) -> Result<Started<AhId>> {
+        self.create_ah(pd, address).map(Started::Done)
+    }
 
     /// Posts `list` in order, and stops at the first request that it refuses. Inline data is
     /// copied before the call returns. The work done inside the call is small and bounded.

@@ -2,11 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
+use kernel_verbs_abi::PAGE_BYTES;
+use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
+use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap, mmap_anonymous, mremap, munmap};
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -15,6 +17,8 @@ const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 struct Reservation {
     start: NonNull<u8>,
     length: usize,
+    /// Whether it is one mapping of consecutive pages of a file.
+    is_one_extent: bool,
 }
 
 impl Reservation {
@@ -23,7 +27,7 @@ impl Reservation {
         // SAFETY: the kernel picks the address, so no existing memory is affected.
         let start = unsafe { mmap_anonymous(ptr::null_mut(), length, ProtFlags::empty(), flags) }?;
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { start, length })
+        Ok(Self { start, length, is_one_extent: false })
     }
 }
 
@@ -62,7 +66,8 @@ impl Mapping {
     /// The file must be sealed against shrinking, or an access could raise `SIGBUS`.
     pub fn of_extents(file: BorrowedFd<'_>, extents: &[(u64, usize)]) -> io::Result<Self> {
         let total = extents.iter().try_fold(0_usize, |total, extent| total.checked_add(extent.1));
-        let reservation = Reservation::new(total.ok_or(io::ErrorKind::OutOfMemory)?)?;
+        let mut reservation = Reservation::new(total.ok_or(io::ErrorKind::OutOfMemory)?)?;
+        reservation.is_one_extent = extents.len() == 1;
         let mut next = reservation.start.as_ptr();
         for &(offset, length) in extents {
             // SAFETY: the lengths add up to the reservation's, so only its own pages are replaced.
@@ -83,6 +88,42 @@ impl Mapping {
             length: reservation.length,
             reservation: Arc::new(reservation),
         })
+    }
+
+    /// `length` new bytes, which take memory only where they are touched.
+    pub fn zeroed(length: usize) -> io::Result<Self> {
+        let file = memfd_create("zeroed", MemfdFlags::CLOEXEC)?;
+        ftruncate(&file, length as u64)?;
+        Self::of_extents(file.as_fd(), &[(0, length)])
+    }
+
+    /// The same bytes, at addresses that no other `Mapping` uses.
+    pub fn into_exclusive(self) -> io::Result<Self> {
+        if Arc::strong_count(&self.reservation) == 1 {
+            return Ok(self);
+        } else if !self.reservation.is_one_extent {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        let offset = self.start.addr().get() % PAGE_BYTES as usize;
+        let (page, length) = (self.as_ptr().wrapping_sub(offset), offset + self.length);
+        // SAFETY: with an old length of 0, Linux maps the pages again at an address that it picks,
+        // and leaves the first mapping alone.
+        let start = unsafe { mremap(page.cast(), 0, length, MremapFlags::MAYMOVE) }?;
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        let reservation = Arc::new(Reservation { start, length, is_one_extent: true });
+        let pages = Self { start, length, reservation };
+        pages.slice(offset, self.length).ok_or(io::ErrorKind::InvalidInput.into())
+    }
+
+    /// Puts private zeros in place of the pages, for this and every `Mapping` that shares addresses
+    /// with it. The file keeps its bytes. See [`into_exclusive`](Self::into_exclusive).
+    pub fn replace_with_zeros(&self) -> io::Result<()> {
+        let Reservation { start, length, .. } = *self.reservation;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+        // SAFETY: the range is the reservation's own and stays readable and writable, and its bytes
+        // may change at any moment anyway.
+        unsafe { mmap_anonymous(start.as_ptr().cast(), length, READ_WRITE, flags) }?;
+        Ok(())
     }
 
     /// The first byte.

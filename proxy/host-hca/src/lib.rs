@@ -1,53 +1,85 @@
 //! Drives a host's RDMA device through libibverbs, which is loaded at run time.
 //!
+//! A provider is the vendor's half of libibverbs. It trusts its caller, and runs in the proxy's
+//! process, so whatever a guest names is checked here before a provider sees it.
+//!
 //! | to follow | read |
 //! |---|---|
-//! | the control verbs | `verbs`, with `convert` for their attributes |
-//! | a post | `post` |
-//! | a completion, and when a queue is polled or armed | `completions` |
+//! | finding a device, and what is known of its provider | `discovery`, `provider` |
+//! | the control verbs | `verbs`, with `contexts`, `memory` and `queues` |
+//! | the checks of attributes | `limits` |
+//! | a post, and the check of its scatter/gather entries | `post`, `regions` |
+//! | providers that copy to an entry's address | `regions`, `outstanding` |
+//! | a completion, and when a queue is polled or armed | `completions`, `events` |
 //! | connecting by address | `connections` |
-//! | what is declared of libibverbs and librdmacm | `ffi` |
+//! | what is declared of libibverbs and librdmacm | `ffi`, `convert` |
 #![allow(unsafe_code, reason = "nearly every function here calls C")]
 
+mod bounce;
 mod completions;
 mod connections;
+mod contexts;
 mod convert;
+mod discovery;
+mod errors;
+mod events;
 mod ffi;
+mod limits;
+mod memory;
+mod objects;
+mod outstanding;
 mod post;
+mod provider;
+mod queues;
+mod regions;
 #[cfg(test)]
 mod tests;
 mod verbs;
 
+use std::cell::Cell;
 use std::collections::VecDeque;
-use std::ffi::CStr;
-use std::io;
 use std::os::fd::OwnedFd;
-use std::ptr::NonNull;
 
 use rustix::event::epoll;
-use univerbs_device::{Cookie, CqId, DeviceAttr, Errno, Error, Event, Mapping, Result, Slab};
+use slab::Slab;
+use univerbs_device::{Cookie, CqId, DeviceAttr, Errno, Error, Event, Result};
 
-use crate::completions::Cq;
 use crate::connections::Connections;
+use crate::discovery::DeviceList;
+pub use crate::discovery::{check_library, device_names, kernel_has_devices};
+use crate::errors::{created, done, failed};
 use crate::ffi::verbs::*;
+use crate::limits::Limits;
+use crate::objects::{Context, Cq, Object, Qp, Srq, Window};
+use crate::outstanding::Outstanding;
 use crate::post::Scratch;
+pub use crate::provider::{Provider, prepare_environment};
+use crate::regions::Regions;
 
 /// An acknowledgement takes a lock, so completion events are acknowledged this many at a time.
 const EVENTS_PER_ACK: u32 = 100_000;
 
 /// One device of the host.
+///
+/// An object leaves its table when libibverbs has destroyed it, or when its context is closed. So
+/// each pointer in a table may be passed to libibverbs. The proxy names only what is in the tables.
 pub struct HostHca {
     api: &'static Verbs,
     device: *mut ibv_device,
+    provider: Provider,
     attr: DeviceAttr,
+    limits: Limits,
+    removed: Cell<bool>,
     contexts: Slab<Context>,
-    pds: Slab<*mut ibv_pd>,
-    mrs: Slab<(*mut ibv_mr, Mapping)>,
+    pds: Slab<Object<ibv_pd>>,
+    regions: Regions,
     mws: Slab<Window>,
     cqs: Slab<Cq>,
     qps: Slab<Qp>,
-    srqs: Slab<*mut ibv_srq>,
-    ahs: Slab<*mut ibv_ah>,
+    srqs: Slab<Srq>,
+    ahs: Slab<Object<ibv_ah>>,
+    /// Kept only for a provider that takes host addresses.
+    outstanding: Option<Outstanding>,
     connections: Connections,
     /// The CQs that are polled on every turn. All others are armed.
     watched: VecDeque<CqId>,
@@ -57,116 +89,50 @@ pub struct HostHca {
     /// An epoll set of every context's two event descriptors, and the connection manager's.
     event_source: OwnedFd,
     scratch: Scratch,
+    /// Keeps `device` valid.
     _list: DeviceList,
 }
 
-// SAFETY: libibverbs ties no object to a thread, and `&mut self` keeps calls apart.
+// SAFETY: libibverbs ties no object to a thread, and no pointer or `Rc` in here has a copy outside.
 unsafe impl Send for HostHca {}
 
-#[derive(Clone, Copy)]
-struct Context {
-    verbs: *mut ibv_context,
-    channel: *mut ibv_comp_channel,
-}
-
-#[derive(Clone, Copy)]
-struct Qp {
-    verbs: *mut ibv_qp,
-    send_cq: CqId,
-    recv_cq: CqId,
-}
-
-#[derive(Clone, Copy)]
-struct Window {
-    /// Null once it has had to go with its queue pair.
-    verbs: *mut ibv_mw,
-    /// The queue pair of its last bind. The number alone may since have gone to another guest.
-    bound_through: Option<(*mut ibv_context, u32)>,
-}
-
-struct DeviceList {
-    api: &'static Verbs,
-    start: NonNull<*mut ibv_device>,
-    length: usize,
-}
-
-impl DeviceList {
-    fn get() -> Result<Self> {
-        let api = Verbs::load().map_err(|cause| {
-            Error::new(Errno::ENODEV, format!("{cause}: install libibverbs1 and ibverbs-providers"))
-        })?;
-        let mut length = 0;
-        // SAFETY: the call writes only `length`.
-        let start =
-            created("listing the devices", unsafe { (api.ibv_get_device_list)(&mut length) })?;
-        Ok(Self {
-            api,
-            start: NonNull::new(start).expect("it was checked"),
-            length: length as usize,
-        })
-    }
-
-    fn iter(&self) -> impl Iterator<Item = (String, *mut ibv_device)> {
-        // SAFETY: the list has this many devices, each with a name, until it is freed.
-        (0..self.length).map(|index| unsafe {
-            let device = self.start.add(index).read();
-            (
-                CStr::from_ptr((self.api.ibv_get_device_name)(device)).to_string_lossy().into(),
-                device,
-            )
-        })
-    }
-}
-
-impl Drop for DeviceList {
-    fn drop(&mut self) {
-        // SAFETY: the list came from `ibv_get_device_list`.
-        unsafe { (self.api.ibv_free_device_list)(self.start.as_ptr()) };
-    }
-}
-
-/// Whether the kernel has an RDMA device, whatever libibverbs can make of it.
-pub fn kernel_has_devices() -> bool {
-    // libibverbs looks for sysfs in the same way.
-    let sysfs = std::path::PathBuf::from(std::env::var_os("SYSFS_PATH").unwrap_or("/sys".into()));
-    let devices = std::fs::read_dir(sysfs.join("class/infiniband"));
-    devices.is_ok_and(|mut entries| entries.next().is_some())
-}
-
-/// Checks that libibverbs loads, and has all that is called.
-pub fn check_library() -> std::result::Result<(), String> {
-    Verbs::load().map(drop)
-}
-
-/// The names of the host's devices. Where the kernel has none, libibverbs is not even loaded.
-pub fn device_names() -> Result<Vec<String>> {
-    if !kernel_has_devices() {
-        return Ok(Vec::new());
-    }
-    let mut names: Vec<_> = DeviceList::get()?.iter().map(|(name, _)| name).collect();
-    names.sort();
-    Ok(names)
+/// Why a device was not opened.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    /// It is of a kind that cannot be driven safely, for this reason.
+    #[error("{0}")]
+    Refused(&'static str),
+    /// A call failed.
+    #[error(transparent)]
+    Failed(#[from] Error),
 }
 
 impl HostHca {
     /// The device called `name`.
-    pub fn open(name: &str) -> Result<Self> {
+    pub fn open(name: &str) -> std::result::Result<Self, OpenError> {
         let list = DeviceList::get()?;
         let found = list.iter().find(|(other, _)| other == name);
         let (_, device) =
             found.ok_or_else(|| Error::new(Errno::ENODEV, format!("there is no device {name}")))?;
+        // SAFETY: `list` keeps its devices.
+        provider::check_transport(unsafe { (*device).transport_type })
+            .map_err(OpenError::Refused)?;
         let mut hca = Self {
             api: list.api,
             device,
+            provider: Provider::default(),
             attr: DeviceAttr::default(),
-            contexts: Slab::default(),
-            pds: Slab::default(),
-            mrs: Slab::default(),
-            mws: Slab::default(),
-            cqs: Slab::default(),
-            qps: Slab::default(),
-            srqs: Slab::default(),
-            ahs: Slab::default(),
+            limits: Limits::default(),
+            removed: Cell::new(false),
+            contexts: Slab::new(),
+            pds: Slab::new(),
+            regions: Regions::default(),
+            mws: Slab::new(),
+            cqs: Slab::new(),
+            qps: Slab::new(),
+            srqs: Slab::new(),
+            ahs: Slab::new(),
+            outstanding: None,
             connections: Connections::default(),
             watched: VecDeque::new(),
             ready: Vec::new(),
@@ -177,34 +143,30 @@ impl HostHca {
             scratch: Scratch::default(),
             _list: list,
         };
-        hca.attr = hca.query_device(name)?;
+        hca.examine(name)?;
+        hca.provider.check().map_err(OpenError::Refused)?;
+        hca.outstanding = hca.provider.takes_host_addresses().then(Outstanding::default);
         Ok(hca)
     }
-}
 
-/// The proxy names only live objects.
-#[inline(always)]
-fn live<T: Copy>(objects: &Slab<T>, index: u32) -> T {
-    *objects.get(index).expect("the object exists")
-}
+    /// Its provider.
+    pub fn provider(&self) -> &Provider {
+        &self.provider
+    }
 
-fn failed(what: &str, error: io::Error) -> Error {
-    let errno =
-        error.raw_os_error().filter(|&code| code > 0).map_or(Errno::EIO, |code| Errno(code as u32));
-    let verdict = if errno == Errno::EOPNOTSUPP { "is unsupported" } else { "failed" };
-    Error::new(errno, format!("{what} {verdict} on the host: {error}"))
-}
-
-/// The result of a call that returns null on failure.
-fn created<T>(what: &str, object: *mut T) -> Result<*mut T> {
-    if object.is_null() { Err(failed(what, io::Error::last_os_error())) } else { Ok(object) }
-}
-
-/// The result of a call that returns an errno, or -1 with `errno` set.
-fn done(what: &str, code: i32) -> Result<()> {
-    match code {
-        0 => Ok(()),
-        -1 => Err(failed(what, io::Error::last_os_error())),
-        code => Err(failed(what, io::Error::from_raw_os_error(code.abs()))),
+    /// Finds out whether a verb has failed because the device is gone, and then says so instead.
+    fn explain<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.map_err(|error| {
+            let is_suspect = matches!(error.errno, Errno::EIO | Errno::ENODEV | Errno::ENOENT);
+            if is_suspect && DeviceList::get().is_ok_and(|list| !list.contains(self.device)) {
+                self.removed.set(true);
+            }
+            match self.removed.get() {
+                true => {
+                    Error::new(Errno::ENODEV, format!("{} is gone from the host", self.attr.name()))
+                }
+                false => error,
+            }
+        })
     }
 }

@@ -1,39 +1,41 @@
 //! Posting, straight through the provider's operations table.
+//!
+//! An entry with a bad key or range is not refused here, because its error must complete in order,
+//! and the peer must see what it would see. The provider gets a stand-in with the same fault, whose
+//! address and key are ours.
 
 use std::ptr;
 
-use univerbs_device::{
-    Data, Errno, Opcode, PostRefusal, QpId, SendList, SendRequest, Sge, SrqId, Target,
-};
+use univerbs_device::*;
 
+use crate::HostHca;
 use crate::ffi::verbs::{ibv_recv_wr, ibv_send_wr};
-use crate::{HostHca, live};
+use crate::outstanding::{Destination, Queue};
+
+type Posted<T = ()> = std::result::Result<T, Errno>;
+
+/// A provider copies only what has come inside a completion, which is less than one packet.
+const SINK_BYTES: usize = 64 << 10;
 
 /// Reused, so that a post allocates nothing.
 #[derive(Default)]
 pub struct Scratch {
     requests: Vec<ibv_send_wr>,
     sges: Vec<Sge>,
+    /// Where stand-ins point. Nothing reads what lands there.
+    sink: Option<Mapping>,
 }
 
 impl Scratch {
-    /// Returns how many entries it added. Some HCAs take a length of zero for 2 GiB.
+    /// Some providers read a request's first entry even if it has none, so one more follows the last.
     #[inline(always)]
-    fn add_sges(&mut self, sges: &[Sge]) -> i32 {
-        let before = self.sges.len();
-        self.sges.extend(sges.iter().filter(|sge| sge.length > 0));
-        (self.sges.len() - before) as i32
-    }
-
-    #[inline(always)]
-    fn receive(&mut self, id: u64, sges: &[Sge]) -> ibv_recv_wr {
-        self.sges.clear();
-        let num_sge = self.add_sges(sges);
-        ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: self.sges.as_ptr(), num_sge }
+    fn end_sges(&mut self) -> *const Sge {
+        self.sges.push(Sge::default());
+        self.sges.as_ptr()
     }
 }
 
-fn outcome(code: Option<i32>) -> Result<(), Errno> {
+fn outcome(code: Option<i32>) -> Posted {
     match code {
         Some(0) => Ok(()),
         Some(code) => Err(Errno(code.unsigned_abs())),
@@ -42,12 +44,117 @@ fn outcome(code: Option<i32>) -> Result<(), Errno> {
 }
 
 impl HostHca {
+    /// Checks `sges`, and appends what the provider gets for them. Returns how many that are.
     #[inline(always)]
-    fn translate(&self, request: &SendRequest) -> ibv_send_wr {
+    fn add_sges(&mut self, pd: PdId, sges: &[Sge], access: Access) -> Posted<i32> {
+        let before = self.scratch.sges.len();
+        // Some HCAs take a length of zero for 2 GiB.
+        for sge in sges.iter().filter(|sge| sge.length > 0) {
+            let checked = match self.regions.find(pd, sge.lkey, access) {
+                Some(region) if region.contains(sge.address, sge.length.into()) => {
+                    region.translate(sge)
+                }
+                _ => self.stand_in(pd, sge, access)?,
+            };
+            self.scratch.sges.push(checked);
+        }
+        Ok((self.scratch.sges.len() - before) as i32)
+    }
+
+    /// Devices may tell a bad range from a bad key, so a good key stays.
+    #[cold]
+    fn stand_in(&mut self, pd: PdId, sge: &Sge, access: Access) -> Posted<Sge> {
+        let sink = match &self.scratch.sink {
+            Some(sink) => sink,
+            None => {
+                self.scratch.sink.insert(Mapping::zeroed(SINK_BYTES).map_err(|_| Errno::ENOMEM)?)
+            }
+        };
+        let address = sink.as_ptr().expose_provenance() as u64;
+        let lkey = match self.regions.find(pd, sge.lkey, access) {
+            // A guest may have registered under the sink's address.
+            Some(region) if !region.contains(address, 1) => region.provider_lkey,
+            _ => {
+                let (context, page) =
+                    (self.pds[pd.index()].context, sink.slice(0, 1).ok_or(Errno::EFAULT)?);
+                self.decoy_key(context, page).map_err(|error| error.errno)?
+            }
+        };
+        Ok(Sge { address, length: sge.length, lkey })
+    }
+
+    /// The identifier that the provider gets for a request that writes to `targets`.
+    #[inline(always)]
+    fn track(&mut self, queue: Queue, pd: PdId, id: u64, targets: &[Sge]) -> Posted<u64> {
+        if self.outstanding.is_none() { Ok(id) } else { self.track_targets(queue, pd, id, targets) }
+    }
+
+    #[inline(never)]
+    fn track_targets(&mut self, queue: Queue, pd: PdId, id: u64, targets: &[Sge]) -> Posted<u64> {
+        let destinations = targets.iter().filter(|sge| sge.length > 0).map(|sge| {
+            let region = self.regions.find(pd, sge.lkey, Access::LOCAL_WRITE);
+            let region = region.filter(|region| region.contains(sge.address, sge.length.into()));
+            Destination { length: sge.length, view: region.and_then(|region| region.view.clone()) }
+        });
+        let destinations = destinations.collect();
+        self.outstanding
+            .as_mut()
+            .map_or(Ok(id), |outstanding| outstanding.add(queue, id, destinations))
+    }
+
+    #[cold]
+    fn withdraw(&mut self, queue: Queue, count: usize) {
+        if let Some(outstanding) = &mut self.outstanding {
+            outstanding.withdraw(queue, count);
+        }
+    }
+
+    #[cold]
+    fn set_bind(&mut self, qp: QpId, bind: &Bind, wr: &mut ibv_send_wr) -> Posted {
+        let (window, region) =
+            (&mut self.mws[bind.window.index()], &self.regions.table[bind.region.index()]);
+        (wr.mw, wr.mr) = (window.verbs.as_ptr(), region.verbs.as_ptr());
+        if wr.mw.is_null() || wr.mr.is_null() {
+            return Err(Errno::EINVAL);
+        }
+        window.bound_through = Some(self.qps[qp.index()].number);
+        (wr.mw_address, wr.mw_length) = match region.contains(bind.address, bind.length) {
+            true => (bind.address, bind.length),
+            // The device refuses this too, and none of its sums can wrap around to a good range.
+            false => (region.iova, region.memory.len() as u64 + 1),
+        };
+        // The access travelled in place of an immediate, and rxe refuses a bind that has one.
+        (wr.mw_rkey, wr.mw_access, wr.imm_data) = (bind.rkey, bind.access.bits(), 0);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn add_inline(&mut self, qp: QpId, bytes: &[u8], wr: &mut ibv_send_wr) -> Posted {
+        let sge = match &mut self.qps[qp.index()].bounce {
+            Some(bounce) if bytes.len() > bounce.provider_bytes => {
+                wr.send_flags &= !u32::from(SendFlags::INLINE.bits());
+                bounce.stage(bytes).ok_or(Errno::EINVAL)?
+            }
+            // The provider reads an inline address as a pointer of this process.
+            _ => Sge {
+                address: bytes.as_ptr().expose_provenance() as u64,
+                length: bytes.len() as u32,
+                lkey: 0,
+            },
+        };
+        if !bytes.is_empty() {
+            self.scratch.sges.push(sge);
+            wr.num_sge = 1;
+        }
+        Ok(())
+    }
+
+    /// Appends what the provider gets for `request`, without its links.
+    #[inline(always)]
+    fn add_request(&mut self, qp: QpId, pd: PdId, request: &SendRequest, data: Data<'_>) -> Posted {
         let has_immediate =
             matches!(request.opcode, Opcode::SEND_WITH_IMMEDIATE | Opcode::WRITE_WITH_IMMEDIATE);
         let mut wr = ibv_send_wr {
-            wr_id: request.id,
             opcode: request.opcode.0.into(),
             send_flags: request.flags.bits().into(),
             imm_data: if has_immediate { request.immediate.to_be() } else { request.immediate },
@@ -60,53 +167,50 @@ impl HostHca {
                 wr.wr = [address, compare_add, swap, rkey.into()]
             }
             Target::Datagram { ah, qpn, qkey } => {
-                let ah = live(&self.ahs, ah.0).expose_provenance() as u64;
+                let ah = self.ahs[ah.index()].as_ptr().expose_provenance() as u64;
                 wr.wr = [ah, u64::from(qpn) | u64::from(qkey) << 32, 0, 0];
             }
-            Target::Window(bind) => {
-                wr.mw = live(&self.mws, bind.window.0).verbs;
-                wr.mr = self.mrs.get(bind.region.0).expect("the region exists").0;
-                (wr.mw_rkey, wr.mw_address, wr.mw_length) = (bind.rkey, bind.address, bind.length);
-                // The access travelled in place of an immediate, and rxe refuses a bind that has one.
-                (wr.mw_access, wr.imm_data) = (bind.access.bits(), 0);
+            Target::Window(ref bind) => self.set_bind(qp, bind, &mut wr)?,
+        }
+        let mut targets: &[Sge] = &[];
+        match data {
+            Data::Inline(bytes) => self.add_inline(qp, bytes, &mut wr)?,
+            Data::Registered(sges) => {
+                let mut access = Access::empty();
+                if request.opcode == Opcode::READ || request.opcode.is_atomic() {
+                    (access, targets) = (Access::LOCAL_WRITE, sges);
+                }
+                wr.num_sge = self.add_sges(pd, sges, access)?;
             }
         }
-        wr
+        wr.wr_id = self.track(Queue::Send(qp), pd, request.id, targets)?;
+        self.scratch.requests.push(wr);
+        Ok(())
     }
 
-    pub(crate) fn send(&mut self, qp: QpId, list: &SendList) -> Result<(), PostRefusal> {
+    pub(crate) fn send(
+        &mut self,
+        id: QpId,
+        list: &SendList,
+    ) -> std::result::Result<(), PostRefusal> {
+        let own = &self.qps[id.index()];
+        let (qp, pd, cq) = (own.verbs.as_ptr(), own.pd, own.send_cq);
         self.scratch.requests.clear();
         self.scratch.sges.clear();
         let mut refusal = Ok(());
         for (index, (request, data)) in list.iter().enumerate() {
-            if let Target::Window(bind) = request.target {
-                let window = self.mws.get_mut(bind.window.0).expect("the window exists");
-                let verbs = live(&self.qps, qp.0).verbs;
-                // SAFETY: the QP is alive.
-                window.bound_through = Some(unsafe { ((*verbs).context, (*verbs).qp_num) });
-                if window.verbs.is_null() {
-                    refusal = Err(PostRefusal { index, errno: Errno::EINVAL });
-                    break;
-                }
+            if let Err(errno) = self.add_request(id, pd, request, data) {
+                refusal = Err(PostRefusal { index, errno });
+                break;
             }
-            let num_sge = match data {
-                Data::Registered(sges) => self.scratch.add_sges(sges),
-                // The provider reads an inline address as a pointer of this process.
-                Data::Inline(bytes) => {
-                    let address = bytes.as_ptr().expose_provenance() as u64;
-                    self.scratch.add_sges(&[Sge { address, length: bytes.len() as u32, lkey: 0 }])
-                }
-            };
-            let request = ibv_send_wr { num_sge, ..self.translate(request) };
-            self.scratch.requests.push(request);
         }
-
         if self.scratch.requests.is_empty() {
             return refusal;
         }
+
         // Both vectors have stopped growing, so pointers into them hold.
+        let mut sges = self.scratch.end_sges();
         let (first, count) = (self.scratch.requests.as_mut_ptr(), self.scratch.requests.len());
-        let mut sges = self.scratch.sges.as_ptr();
         for index in 0..count {
             // SAFETY: the index is inside the vector.
             let request = unsafe { &mut *first.add(index) };
@@ -116,52 +220,63 @@ impl HostHca {
             sges = sges.wrapping_add(request.num_sge as usize);
         }
 
-        let (qp, mut bad) = (live(&self.qps, qp.0), ptr::null_mut());
-        self.watch(qp.send_cq);
-        // SAFETY: the QP and all that the list names are alive. The only addresses that the provider
-        // follows are inline ones, which point into `list`; the device checks the others by key.
-        let code =
-            unsafe { (*(*qp.verbs).context).post_send.map(|post| post(qp.verbs, first, &mut bad)) };
+        let mut bad = ptr::null_mut();
+        self.watch(cq);
+        // SAFETY: the QP and all that the list names are in their tables. An inline address points
+        // into `list`. If the provider follows any other, it points into a view, a bounce ring or
+        // the sink.
+        let code = unsafe { (*(*qp).context).post_send.map(|post| post(qp, first, &mut bad)) };
         if let (Some(0), Some(&ibv_send_wr { mw, mw_rkey, .. })) =
             (code, self.scratch.requests.last())
             && !mw.is_null()
         {
-            // SAFETY: the window is alive. Its next bind names it by this field, which verbs leave to us.
+            // SAFETY: the window is in its table. Its next bind names it by this field, which
+            // libibverbs leaves to the application.
             unsafe { (*mw).rkey = (*mw).rkey & !0xff | mw_rkey & 0xff };
         }
         match outcome(code) {
             // With no culprit it was the doorbell that failed, and the whole list is queued.
-            Err(errno) if !bad.is_null() => Err(PostRefusal {
-                index: (bad.addr() - first.addr()) / size_of::<ibv_send_wr>(),
-                errno,
-            }),
+            Err(errno) if !bad.is_null() => {
+                let index = (bad.addr() - first.addr()) / size_of::<ibv_send_wr>();
+                self.withdraw(Queue::Send(id), count - index);
+                Err(PostRefusal { index, errno })
+            }
             _ => refusal,
         }
     }
 
-    pub(crate) fn receive(&mut self, qp: QpId, id: u64, sges: &[Sge]) -> Result<(), Errno> {
-        let (qp, mut request) = (live(&self.qps, qp.0), self.scratch.receive(id, sges));
-        self.watch(qp.recv_cq);
-        // SAFETY: the QP is alive, and the request points to its entries.
-        outcome(unsafe {
-            (*(*qp.verbs).context)
-                .post_recv
-                .map(|post| post(qp.verbs, &mut request, &mut ptr::null_mut()))
+    /// Checks a receive, and gives it to `post`.
+    #[inline(always)]
+    fn post_checked_receive(
+        &mut self,
+        (queue, pd): (Queue, PdId),
+        id: u64,
+        sges: &[Sge],
+        post: impl FnOnce(&mut ibv_recv_wr) -> Option<i32>,
+    ) -> Posted {
+        self.scratch.sges.clear();
+        let num_sge = self.add_sges(pd, sges, Access::LOCAL_WRITE)?;
+        let (wr_id, sg_list) = (self.track(queue, pd, id, sges)?, self.scratch.end_sges());
+        let code = post(&mut ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge });
+        outcome(code).inspect_err(|_| self.withdraw(queue, 1))
+    }
+
+    pub(crate) fn receive(&mut self, qp_id: QpId, id: u64, sges: &[Sge]) -> Posted {
+        let own = &self.qps[qp_id.index()];
+        let (qp, pd, cq) = (own.verbs.as_ptr(), own.pd, own.recv_cq);
+        self.watch(cq);
+        // SAFETY: the QP is in its table, and the request points to checked entries.
+        self.post_checked_receive((Queue::Receive(qp_id), pd), id, sges, |wr| unsafe {
+            (*(*qp).context).post_recv.map(|post| post(qp, wr, &mut ptr::null_mut()))
         })
     }
 
-    pub(crate) fn shared_receive(
-        &mut self,
-        srq: SrqId,
-        id: u64,
-        sges: &[Sge],
-    ) -> Result<(), Errno> {
-        let (srq, mut request) = (live(&self.srqs, srq.0), self.scratch.receive(id, sges));
-        // SAFETY: the queue is alive, and the request points to its entries.
-        outcome(unsafe {
-            (*(*srq).context)
-                .post_srq_recv
-                .map(|post| post(srq, &mut request, &mut ptr::null_mut()))
+    pub(crate) fn shared_receive(&mut self, srq_id: SrqId, id: u64, sges: &[Sge]) -> Posted {
+        let own = &self.srqs[srq_id.index()];
+        let (srq, pd) = (own.verbs.as_ptr(), own.pd);
+        // SAFETY: the queue is in its table, and the request points to checked entries.
+        self.post_checked_receive((Queue::Shared(srq_id), pd), id, sges, |wr| unsafe {
+            (*(*srq).context).post_srq_recv.map(|post| post(srq, wr, &mut ptr::null_mut()))
         })
     }
 }

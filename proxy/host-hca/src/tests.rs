@@ -64,6 +64,10 @@ fn declarations_match_the_real_headers() {
         "IBV_SRQ_LIMIT" IBV_SRQ_LIMIT,
         "IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B" IBV_DEVICE_MEM_WINDOW_TYPE_2,
         "IBV_LINK_LAYER_ETHERNET" IBV_LINK_LAYER_ETHERNET,
+        "IBV_QPF_GRH_REQUIRED" IBV_QPF_GRH_REQUIRED,
+        "IBV_TRANSPORT_IB" IBV_TRANSPORT_IB,
+        "IBV_TRANSPORT_IWARP" IBV_TRANSPORT_IWARP,
+        "IBV_EVENT_DEVICE_FATAL" EventKind::DEVICE_FATAL.0,
         "IBV_WR_SEND_WITH_INV" Opcode::SEND_WITH_INVALIDATE.0,
         "IBV_WR_BIND_MW" Opcode::BIND_WINDOW.0,
         "IBV_SEND_INLINE" SendFlags::INLINE.bits(),
@@ -157,7 +161,10 @@ fn rxe_destroys_a_cq_after_any_number_of_events() {
             let queues = [(); 2].map(|()| flushing_qp(&mut hca, context, pd));
             cause_event(&mut hca, queues[1]);
             (0..events).for_each(|_| cause_event(&mut hca, queues[0]));
-            assert_eq!(queues.map(|(_, cq)| hca.cq(cq).unacknowledged), [events % batch, 1]);
+            assert_eq!(
+                queues.map(|(_, cq)| hca.cqs[cq.index()].unacknowledged),
+                [events % batch, 1]
+            );
             for (qp, cq) in queues {
                 hca.destroy_qp(qp).unwrap();
                 hca.destroy_cq(cq).unwrap();

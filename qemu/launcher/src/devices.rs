@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use serde_json::{Value, json};
 use univerbs_device::{Description, Device, Gid, GuestId, PortState};
-use univerbs_host_hca::HostHca;
+use univerbs_host_hca::{HostHca, OpenError};
 use univerbs_soft_hca::{NAME as SOFT, SoftHca};
 
 use crate::usage::refuse;
@@ -18,7 +18,8 @@ pub struct Flags {
     json: bool,
 }
 
-/// The device called `name`, or else the first host HCA that has an active port, or else soft0.
+/// The device called `name`, or else the first host HCA that can be driven and has an active port,
+/// or else soft0.
 pub fn open(name: Option<&str>) -> Result<Box<dyn Device>> {
     match name {
         None => Ok(first_active().unwrap_or_else(|| Box::new(SoftHca::default()))),
@@ -28,7 +29,12 @@ pub fn open(name: Option<&str>) -> Result<Box<dyn Device>> {
             if !names.iter().any(|known| known == name) {
                 refuse!("there is no device {name:?}: the devices are {}", names.join(", "));
             }
-            Ok(Box::new(HostHca::open(name).with_context(|| format!("cannot open {name}"))?))
+            match HostHca::open(name) {
+                Err(OpenError::Refused(reason)) => {
+                    refuse!("{name} is refused: {reason}. `univerbs devices` lists the others")
+                }
+                opened => Ok(Box::new(opened.with_context(|| format!("cannot open {name}"))?)),
+            }
         }
     }
 }
@@ -44,9 +50,14 @@ fn first_active() -> Option<Box<dyn Device>> {
         .inspect_err(|error| crate::stderr::report!("warning: using {SOFT}: {error}"))
         .ok()?;
     names.iter().find_map(|name| {
-        let mut device = HostHca::open(name)
-            .inspect_err(|error| crate::stderr::report!("warning: skipping {name}: {error}"))
-            .ok()?;
+        let mut device = match HostHca::open(name) {
+            Ok(device) => device,
+            Err(OpenError::Refused(_)) => return None,
+            Err(error) => {
+                crate::stderr::report!("warning: skipping {name}: {error}");
+                return None;
+            }
+        };
         let active = Description::of(&mut device)
             .ok()?
             .ports
@@ -74,10 +85,26 @@ fn describe(device: &mut dyn Device, default: &str) -> Result<Value> {
     Ok(described)
 }
 
+fn describe_by_name(name: &str, default: &str) -> Result<Value> {
+    if name == SOFT {
+        return describe(&mut SoftHca::default(), default);
+    }
+    match HostHca::open(name) {
+        Ok(mut device) => {
+            let mut described = describe(&mut device, default)?;
+            described["provider"] = device.provider().name().into();
+            Ok(described)
+        }
+        Err(OpenError::Refused(reason)) => {
+            Ok(json!({"name": name, "default": false, "ports": [], "refused": reason}))
+        }
+        Err(error) => Err(error).with_context(|| format!("cannot open {name}")),
+    }
+}
+
 pub fn main(flags: &Flags) -> Result<()> {
     let default = open(None)?.describe();
-    let devices =
-        names()?.into_iter().map(|name| describe(&mut *open(Some(&name))?, default.name()));
+    let devices = names()?.into_iter().map(|name| describe_by_name(&name, default.name()));
     let (devices, mut out) = (devices.collect::<Result<Vec<_>>>()?, io::stdout().lock());
     if flags.json {
         return Ok(writeln!(out, "{:#}", json!({"devices": devices}))?);
@@ -91,6 +118,9 @@ pub fn main(flags: &Flags) -> Result<()> {
             text(&device["name"]),
             if device["default"] == true { " (default)" } else { "" }
         )?;
+        if let Some(reason) = device["refused"].as_str() {
+            writeln!(out, "  refused: {reason}")?;
+        }
         for port in list(&device["ports"]) {
             let (state, link) = (text(&port["state"]), text(&port["link_layer"]));
             writeln!(

@@ -3,13 +3,15 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use univerbs_device::{Description, PortState};
+use univerbs_device::{Description, Device, PortAttr, PortState};
+use univerbs_host_hca::{HostHca, OpenError, Provider};
+use univerbs_soft_hca::SoftHca;
 
 use crate::boot::qemu;
-use crate::devices;
 
 /// Two ends of the largest benchmark, and as much again for their queues.
 const ENOUGH_LOCKED_MEMORY: u64 = 16 << 20;
+const HOW_TO_GET_ACCESS: &str = "get read and write access to /dev/infiniband/*";
 
 enum Finding {
     Fine(String),
@@ -69,20 +71,48 @@ fn check_library() -> Finding {
     }
 }
 
+fn check_ports(name: &str, device: &mut dyn Device) -> Vec<Finding> {
+    let ports = match Description::of(device) {
+        Ok(description) => description.ports,
+        Err(error) => return vec![Fault(format!("{name}: {error}"), HOW_TO_GET_ACCESS.into())],
+    };
+    let remedy =
+        "check the cable and the subnet manager, or on RoCE bring the network interface up";
+    let finding = |(number, port): (u32, PortAttr)| {
+        let state = format!("{name} port {number} is {}", port.state);
+        if port.state == PortState::ACTIVE { Fine(state) } else { Warning(state, remedy.into()) }
+    };
+    (1..).zip(ports).map(finding).collect()
+}
+
+fn describe_provider(name: &str, provider: &Provider) -> Finding {
+    let state = format!("{name} has the provider {}", provider.name());
+    Fine(match provider.takes_host_addresses() {
+        true => format!("{state}, on which memory that peers can reach is locked twice"),
+        false => state,
+    })
+}
+
 fn check_devices() -> Vec<Finding> {
-    let names = devices::names().unwrap_or_else(|_| vec![univerbs_soft_hca::NAME.into()]);
-    let mut findings = Vec::new();
-    for name in &names {
-        match devices::open(Some(name)).and_then(|mut device| Ok(Description::of(&mut *device)?)) {
-            Err(error) => findings.push(Fault(format!("{error:#}"), "get read and write access to /dev/infiniband/*".into())),
-            Ok(description) => findings.extend((1..).zip(description.ports).map(|(number, port)| {
-                let state = format!("{name} port {number} is {}", port.state);
-                let remedy = "check the cable and the subnet manager, or on RoCE bring the network interface up";
-                if port.state == PortState::ACTIVE { Fine(state) } else { Warning(state, remedy.into()) }
-            })),
+    let (mut findings, mut has_hca) = (Vec::new(), false);
+    // `check_library` reports why there is no list.
+    for name in univerbs_host_hca::device_names().unwrap_or_default() {
+        match HostHca::open(&name) {
+            Ok(mut device) => {
+                findings.push(describe_provider(&name, device.provider()));
+                findings.extend(check_ports(&name, &mut device));
+                has_hca = true;
+            }
+            Err(OpenError::Refused(reason)) => findings.push(Warning(
+                format!("{name} is refused: {reason}"),
+                "use an InfiniBand or RoCE device, or soft0".into(),
+            )),
+            Err(error) => findings
+                .push(Fault(format!("cannot open {name}: {error}"), HOW_TO_GET_ACCESS.into())),
         }
     }
-    if names.len() == 1 {
+    findings.extend(check_ports(univerbs_soft_hca::NAME, &mut SoftHca::default()));
+    if !has_hca {
         let remedy = "for a real fabric, install the HCA's driver and ibverbs-providers, or add Soft-RoCE with `rdma link add`";
         findings.push(Warning(
             "no host HCA is usable, so guests reach only each other".into(),

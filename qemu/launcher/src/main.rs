@@ -69,6 +69,11 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    #[allow(unsafe_code)]
+    // SAFETY: no thread has been started yet.
+    unsafe {
+        univerbs_host_hca::prepare_environment()
+    };
     let outcome = match Cli::parse().command {
         Command::Lat(flags) => bench::main(Kind::Latency, &flags),
         Command::Bw(flags) => bench::main(Kind::Bandwidth, &flags),

@@ -9,6 +9,7 @@ use univerbs_device::*;
 
 use crate::ffi::cm::*;
 use crate::ffi::verbs::{ibv_context, ibv_qp_attr};
+use crate::habits::HABITS;
 use crate::hardware::{Events, Hardware, Record, create};
 use crate::{Status, convert};
 
@@ -148,6 +149,7 @@ impl Hardware {
                 qp_num: record.qp_number,
                 qkey: record.qkey,
             };
+            ud.ah_attr.is_global |= u8::from(HABITS.grh);
             if matches!(record.kind, CmEventKind::MULTICAST_JOIN | CmEventKind::MULTICAST_ERROR) {
                 let group = record.peer.get().map(|peer| peer.ip());
                 let joined =
@@ -265,7 +267,7 @@ export! {
     fn rdma_init_qp_attr(cm: *mut rdma_cm_id, attr: *mut ibv_qp_attr, mask: *mut u32) -> Status {
         hardware.call(cm, |soft, id| {
             let mut change = soft.init_qp_attr(id, QpState((*attr).qp_state as u8))?;
-            change.attr.address.is_global |= u8::from(crate::habits::HABITS.grh);
+            change.attr.address.is_global |= u8::from(HABITS.grh);
             (*attr, *mask) = (convert::qp_to_c(&change.attr), change.mask.bits());
             Ok(())
         })?

@@ -14,6 +14,7 @@ use crate::{Status, convert, memory};
 
 const IBV_TRANSPORT_UNSPECIFIED: c_int = 4;
 const AMAZON: u32 = 0x1d0f;
+const HUAWEI: u32 = 0x19e5;
 const MELLANOX: u32 = 0x02c9;
 /// As on mlx5. It leaves soft0 room for the entry that `scatter` adds.
 const MAX_SGE: u32 = 30;
@@ -43,7 +44,11 @@ fn device_attr(own: &DeviceAttr) -> ibv_device_attr {
     ibv_device_attr {
         fw_ver: own.firmware,
         node_guid: own.node_guid.to_be(),
-        vendor_id: if HABITS.efa { AMAZON } else { MELLANOX },
+        vendor_id: match () {
+            () if HABITS.efa => AMAZON,
+            () if HABITS.scatter_always => HUAWEI,
+            () => MELLANOX,
+        },
         device_cap_flags: IBV_DEVICE_MEM_WINDOW_TYPE_2,
         atomic_cap: 1,
         phys_port_cnt: 1,
@@ -252,11 +257,12 @@ export! {
     }
 
     fn awkward_reg_mr(pd: *mut ibv_pd, start: *mut u8, length: usize, iova: u64, access: u32) -> *mut ibv_mr {
-        let (context, pd, access) = ((*pd).context, *Record::private(pd), Access::from_bits_retain(access));
+        let public = ibv_mr { context: (*pd).context, pd, ..Default::default() };
+        let (pd, access) = (*Record::private(pd), Access::from_bits_retain(access));
         // No data moves under `instant`, and Valgrind cannot map pages a second time.
         let memory = if HABITS.instant { memory::blank(length) } else { memory::pin(start, length) }?;
         let Registered { mr: id, lkey, rkey } = hardware.kernel()?.register(pd, memory.clone(), iova, access)?;
-        let mr = create(ibv_mr { context, lkey, rkey, ..Default::default() }, Region { id, pd, iova, memory, access });
+        let mr = create(ibv_mr { lkey, rkey, ..public }, Region { id, pd, iova, memory, access });
         hardware.regions.insert(lkey, mr);
         mr
     }

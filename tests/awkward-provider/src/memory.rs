@@ -1,9 +1,7 @@
 //! Pinning. An HCA keeps the pages of a region, whatever becomes of their addresses.
 
 use std::fs;
-use std::os::fd::AsFd;
 
-use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MremapFlags, mremap_fixed};
 use univerbs_device::{Errno, Error, Mapping, Result};
 
@@ -11,12 +9,7 @@ const PAGE_BYTES: usize = 4096;
 
 /// Zeros, which take memory only where they are touched.
 pub fn blank(length: usize) -> Result<Mapping> {
-    let map = || {
-        let file = memfd_create("awkward0", MemfdFlags::CLOEXEC)?;
-        ftruncate(&file, length as u64)?;
-        Mapping::of_extents(file.as_fd(), &[(0, length)])
-    };
-    map().map_err(|_| Error::new(Errno::ENOMEM, ""))
+    Mapping::zeroed(length).map_err(|_| Error::new(Errno::ENOMEM, ""))
 }
 
 /// A second mapping of the pages under a range. Only shared pages can have one.

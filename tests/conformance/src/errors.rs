@@ -134,7 +134,7 @@ tests! {
         let (a, b) = rig.pair::<RC>()?;
         b.post_receive(1, rig.context.alloc_pd()?.buffer(4)?)?;
         a.post(Request::send(Inline(b"four")))?;
-        completes(&rig.a, 0, WcStatus::REMOTE_OPERATION_ERROR);
+        completes(&rig.a, 0, rig.unless(Quirk::SmallMessagesAreAcknowledgedEarly, WcStatus::REMOTE_OPERATION_ERROR, WcStatus::SUCCESS));
         assert_eq!(completes(&rig.b, 1, rig.bad_local_key()).take_buffer().unwrap()[..], [0; 4]);
     }
 

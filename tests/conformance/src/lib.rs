@@ -3,7 +3,7 @@
 //! The guest needs `--cm-listen` and `--cm-connect` for its own address: on RoCE that of its GID,
 //! and otherwise 127.0.0.1. It also needs `--cm-listen ::` and `--cm-connect 239.1.2.3`.
 //!
-//! Each test expects what the InfiniBand specification says. `quirks` lists where rxe does otherwise.
+//! Each test expects what the InfiniBand specification says. `quirks` lists where devices differ.
 #![no_std]
 
 extern crate alloc;

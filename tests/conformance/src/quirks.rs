@@ -1,8 +1,12 @@
-//! Where rxe departs from the InfiniBand specification, and why. soft0 follows the specification.
+//! Where devices depart from the InfiniBand specification, and why. soft0 follows it. A quirk is
+//! rxe's unless it says otherwise.
 
-use kernel_verbs::WcStatus;
+use kernel_verbs::{LinkLayer, WcStatus};
 
 use crate::rig::Rig;
+
+/// The vendor of the devices of the provider hns.
+const HUAWEI: u32 = 0x19e5;
 
 #[derive(Clone, Copy)]
 pub enum Quirk {
@@ -16,9 +20,10 @@ pub enum Quirk {
     WorksOnlyWhenWoken,
     /// The top bit of a Q_Key has no meaning, so a datagram that asks for its QP's own is dropped.
     NoControlledQkey,
-    /// `max_dest_rd_atomic` is not held against the device's limit.
-    AnyResponderDepth,
-    /// Linux replaces a RoCE path's hop limit with that of the IP route.
+    /// hns acknowledges a small message before its provider delivers it, so the sender does not hear
+    /// that the receive had a bad key.
+    SmallMessagesAreAcknowledgedEarly,
+    /// On any RoCE device, Linux replaces a path's hop limit with that of the IP route.
     HopLimitOfTheRoute,
     /// A failed send on UC or UD stops the whole QP. rxe has no send-queue-error state.
     NoSendQueueErrorState,
@@ -42,8 +47,25 @@ pub enum Quirk {
 }
 
 impl Rig {
-    pub fn has(&self, _: Quirk) -> bool {
-        self.context.device().name().starts_with("rxe")
+    pub fn has(&self, quirk: Quirk) -> bool {
+        use Quirk::*;
+        let device = self.context.device();
+        match quirk {
+            SmallMessagesAreAcknowledgedEarly => device.vendor_id == HUAWEI,
+            HopLimitOfTheRoute => self.port.attr.link_layer == LinkLayer::ETHERNET,
+            ShortReceiveIsAnOperationError
+            | BadLocalKeyIsAnOperationError
+            | WorksOnlyWhenWoken
+            | NoControlledQkey
+            | NoSendQueueErrorState
+            | LongDatagramSucceeds
+            | FewQpEvents
+            | NoMulticastLoopback
+            | AnyQpOfThePeerIsHeard
+            | WindowRangeIsNotChecked
+            | InvalidationIsNotFlagged
+            | WindowsGoWithTheirQp => device.name().starts_with("rxe"),
+        }
     }
 
     /// The status of a request whose local key is bad.
@@ -52,8 +74,8 @@ impl Rig {
         self.unless(quirk, WcStatus::LOCAL_PROTECTION_ERROR, WcStatus::LOCAL_QP_OPERATION_ERROR)
     }
 
-    /// `specified`, or what rxe gives in its place.
-    pub fn unless<T>(&self, quirk: Quirk, specified: T, on_rxe: T) -> T {
-        if self.has(quirk) { on_rxe } else { specified }
+    /// `specified`, or what a device with the quirk gives in its place.
+    pub fn unless<T>(&self, quirk: Quirk, specified: T, otherwise: T) -> T {
+        if self.has(quirk) { otherwise } else { specified }
     }
 }

@@ -49,8 +49,7 @@ tests! {
             let (initiator, target) = (device.max_qp_init_rd_atom + excess, device.max_qp_rd_atom + excess);
             for depths in [(initiator as u8, 1), (1, target as u8)] {
                 let adjust = |connection: &mut Connection| (connection.max_rd_atomic, connection.max_dest_rd_atomic) = depths;
-                let allowed = excess == 0 || depths.0 == 1 && rig.has(Quirk::AnyResponderDepth);
-                assert_eq!(rig.pair_of::<RC>([config(&rig.a), config(&rig.b)], adjust).is_ok(), allowed, "{depths:?}");
+                assert_eq!(rig.pair_of::<RC>([config(&rig.a), config(&rig.b)], adjust).is_ok(), excess == 0, "{depths:?}");
             }
         }
     }

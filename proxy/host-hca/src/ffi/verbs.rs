@@ -10,11 +10,8 @@ pub const IBV_MW_TYPE_2: u32 = 2;
 pub const IBV_SRQ_LIMIT: c_int = 2;
 pub const IBV_DEVICE_MEM_WINDOW_TYPE_2: u32 = 3 << 23;
 pub const IBV_LINK_LAYER_ETHERNET: u8 = 2;
-#[allow(dead_code)]
 pub const IBV_QPF_GRH_REQUIRED: u8 = 1;
-#[allow(dead_code)]
 pub const IBV_TRANSPORT_IB: c_int = 0;
-#[allow(dead_code)]
 pub const IBV_TRANSPORT_IWARP: c_int = 1;
 
 type Post<Queue, Request> =
@@ -43,7 +40,7 @@ c_structs! {
     }
     start ibv_comp_channel { context: *mut ibv_context, fd: c_int }
     start ibv_pd { context: *mut ibv_context }
-    start ibv_mr { context: *mut ibv_context, _place: [usize; 3], handle: u32, lkey: u32, rkey: u32 }
+    start ibv_mr { context: *mut ibv_context, pd: *mut ibv_pd, _range: [usize; 2], handle: u32, lkey: u32, rkey: u32 }
     start ibv_mw { context: *mut ibv_context, pd: *mut ibv_pd, rkey: u32 }
     start ibv_cq { context: *mut ibv_context, channel: *mut ibv_comp_channel, cq_context: usize }
     start ibv_srq { context: *mut ibv_context, srq_context: usize }

@@ -1,4 +1,4 @@
-//! The conformance suite in its four settings, and what must not compile.
+//! The conformance suite on each device and kind of guest, and what must not compile.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -22,6 +22,27 @@ on_both_devices! {
     fn in_a_vm(device) {
         assert_all_passed(univerbs!("run @conformance-guest {}", granting(device)));
     }
+}
+
+fn passes_on_the_awkward_provider(habits: &str) {
+    let line = format!("run @conformance-guest {} --guest process", granting(Awkward::DEVICE));
+    // The user's environment asks for the copy in `ibv_poll_cq`.
+    assert_all_passed(run(Awkward::new(habits).command(&line).env("MLX5_SCATTER_TO_CQE", "1")));
+}
+
+#[test]
+fn on_a_provider_like_mlx5() {
+    passes_on_the_awkward_provider(&format!("{},strict", Awkward::MLX5));
+}
+
+#[test]
+fn on_an_unknown_provider_that_always_copies_and_has_little_inline_room() {
+    passes_on_the_awkward_provider("scatter-always,little-inline,round-up,strict");
+}
+
+#[test]
+fn on_a_port_that_demands_a_grh_and_looks_neighbours_up() {
+    passes_on_the_awkward_provider("as-mlx5,grh,neighbour,strict");
 }
 
 #[test]
