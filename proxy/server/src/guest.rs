@@ -14,6 +14,7 @@ use kernel_verbs_abi::sleep::{Activity, Sleeper, Waker};
 use univerbs_device::{Event, Subject};
 use univerbs_paths::PathCache;
 
+use crate::background::Running;
 use crate::context::{Context, ObjectPath};
 use crate::handles::Handles;
 use crate::host::Host;
@@ -72,6 +73,8 @@ pub(crate) struct Schedule {
     answered: u64,
     /// A hypercall that waits for the requests that were posted before it.
     call: Option<Call>,
+    /// Set while that hypercall waits for the background thread.
+    pub deferred: Option<Deferred>,
     /// No hypercall is served before this.
     rest_until: Option<Instant>,
     /// What has been published since the last fenced look at the guest's sleep word.
@@ -80,6 +83,15 @@ pub(crate) struct Schedule {
     reviewed_work: u64,
     waker: Waker,
     sleeper: Sleeper,
+}
+
+/// What is left to do of a hypercall once its job has ended. It returns the reply.
+pub(crate) type Remainder =
+    Box<dyn FnOnce(&mut Host, &mut Guest) -> univerbs_device::Result<Vec<u8>> + Send>;
+
+pub(crate) struct Deferred {
+    pub job: Running,
+    pub remainder: Remainder,
 }
 
 struct Ring {
@@ -104,7 +116,7 @@ impl Guest {
             self.resume_backlog(backlog_requests);
         }
 
-        let Schedule { rings, first_ring, call, unsignalled, .. } = &mut self.schedule;
+        let Schedule { rings, first_ring, call, deferred, unsignalled, .. } = &mut self.schedule;
         let (mut budget, mut index) = (REQUESTS_PER_TURN, *first_ring);
         for _ in 0..rings.len() {
             let next = if index + 1 == rings.len() { 0 } else { index + 1 };
@@ -125,7 +137,7 @@ impl Guest {
             }
             ring.ahead_of_call = 0;
         }
-        Ok(budget < REQUESTS_PER_TURN || call.is_some())
+        Ok(budget < REQUESTS_PER_TURN || call.is_some() && deferred.is_none())
     }
 
     /// The second half: gives completions. Returns whether there was anything to do.
@@ -293,6 +305,7 @@ impl Schedule {
     pub fn due_call(&self) -> Option<Call> {
         self.call.filter(|_| {
             self.rings.iter().all(|ring| ring.ahead_of_call == 0)
+                && self.deferred.as_ref().is_none_or(|deferred| deferred.job.has_ended())
                 && self.rest_until.is_none_or(|end| end <= Instant::now())
         })
     }

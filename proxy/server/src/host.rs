@@ -6,6 +6,7 @@ use std::time::Instant;
 use rustix::event::epoll::EventFlags;
 use univerbs_device::{Device, DeviceAttr, WorkCompletion};
 
+use crate::background::Background;
 use crate::poller::{Poller, Token};
 use crate::quota::{Quotas, Usage};
 use crate::relay::COMPLETIONS_PER_POLL;
@@ -20,6 +21,8 @@ pub(crate) struct Host {
     pub usage: Usage,
     pub guest_count: usize,
     pub poller: Poller,
+    /// Present if the device has slow verbs.
+    pub background: Option<Background>,
     /// The zero of the clock that guests read.
     pub epoch: Instant,
     pub staging: Staging,
@@ -35,6 +38,7 @@ impl Host {
         }
         Ok(Self {
             limits: device.describe(),
+            background: device.has_slow_verbs().then(|| Background::new(&poller)).transpose()?,
             device,
             quotas: quotas.clamped(),
             usage: Usage::default(),

@@ -12,6 +12,7 @@
 //! | what a device must do | [`univerbs_device`] |
 //! | the path cache | [`univerbs_paths`] |
 
+mod background;
 pub mod client;
 mod context;
 mod control;

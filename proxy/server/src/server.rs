@@ -18,6 +18,7 @@ use crate::host::Host;
 use crate::listener::Sessions;
 use crate::poller::Token;
 use crate::quota::Quotas;
+use crate::sandbox::{Role, confine};
 use crate::spin::{Policy, REVIEW_PERIOD};
 use crate::{protocol, requests};
 
@@ -82,6 +83,14 @@ impl Proxy {
         poller.add(supervisor.as_fd(), Token::Supervisor, EventFlags::IN)?;
         (self.supervisor, self.guests.next_serial) = (Some(supervisor), serial);
         self.sessions.add(poller, client)
+    }
+
+    /// Confines the calling thread, and the thread of slow verbs, in a process that does other work.
+    pub fn confine_threads(&self) -> io::Result<()> {
+        let background = self.guests.host.background.as_ref();
+        let role = Role::Thread { host_hca: background.is_some() };
+        background.map_or(Ok(()), |background| background.call(move || confine(role)))?;
+        confine(role)
     }
 
     /// Serves until `stop` is readable or closed at its other end, and then detaches every guest.

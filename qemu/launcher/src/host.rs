@@ -11,7 +11,6 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use univerbs_device::{Description, Device};
 use univerbs_proxy::client::Connection;
-use univerbs_proxy::sandbox::{self, Role};
 use univerbs_proxy::{Config, Proxy, Quotas};
 
 use crate::devices;
@@ -78,8 +77,6 @@ impl Host {
 
     /// One connection for each of `guests`.
     pub fn start(self, guests: usize) -> Result<(Vec<Connection>, ProxyThread)> {
-        let role =
-            Role::Thread { host_hca: self.description.device.name() != univerbs_soft_hca::NAME };
         let mut proxy = match self.provider {
             Provider::Own(device, config) => Proxy::new(device, config)?,
             Provider::Service(path) => {
@@ -92,7 +89,7 @@ impl Host {
         let connections = (0..guests).map(|_| proxy.connect()).collect::<io::Result<_>>()?;
         let (stop, stopper) = io::pipe()?;
         let thread = thread::Builder::new().name("proxy".into()).spawn(move || {
-            if let Err(error) = sandbox::confine(role).and_then(|()| proxy.run(stop.as_fd())) {
+            if let Err(error) = proxy.confine_threads().and_then(|()| proxy.run(stop.as_fd())) {
                 let _ = writeln!(io::stderr(), "error: the proxy failed: {error}");
             }
         })?;

@@ -2,10 +2,11 @@
 
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::ObjectKind;
-use univerbs_device::{ContextId, Cookie, Errno, Error, Result};
+use univerbs_device::{ContextId, Cookie, Errno, Error, Result, Started};
+use zerocopy::{Immutable, IntoBytes};
 
 use crate::context::{Body, Context, Object, ObjectPath, unknown};
-use crate::guest::Guest;
+use crate::guest::{Deferred, Guest, Remainder};
 use crate::handles::index_of;
 use crate::host::Host;
 use crate::quota::{MAPPINGS_OF_ALL_GUESTS, Usage};
@@ -37,6 +38,33 @@ impl Hypercall<'_> {
             )));
         }
         Ok((self.context()?.id, port as u8))
+    }
+
+    /// Ends a verb that the device has started, and then calls `rest`. If that takes long, the
+    /// hypercall is deferred: the guest does not see this call's result, and `rest` gives the reply.
+    pub fn finish<T: 'static, R: IntoBytes + Immutable>(
+        &mut self,
+        started: Started<T>,
+        rest: impl FnOnce(&mut Hypercall<'_>, T) -> Result<R> + Send + 'static,
+    ) -> Result<R> {
+        let result = match (started, &self.host.background) {
+            (Started::Slow(job, finish), Some(background)) => {
+                let (job, context) = (background.start(job), self.context);
+                if !job.ends_soon() {
+                    let remainder: Remainder = Box::new(move |host, guest| {
+                        let result = finish(&mut *host.device)?;
+                        let mut call =
+                            Hypercall { host, guest, context, tail: &[], reply_tail: Vec::new() };
+                        Ok(rest(&mut call, result)?.as_bytes().to_vec())
+                    });
+                    self.guest.schedule.deferred = Some(Deferred { job, remainder });
+                    return Err(Error::new(Errno::EAGAIN, "the verb is still running"));
+                }
+                finish(&mut *self.host.device)
+            }
+            (started, _) => started.finish_here(&mut *self.host.device),
+        };
+        rest(self, result?)
     }
 
     /// The cookie of the object that is inserted next.

@@ -113,10 +113,12 @@ impl Hypercall<'_> {
             ..Usage::OBJECT
         };
         self.afford(usage)?;
-        let region =
-            self.host.device.register(pd_id, self.guest.ram.map(&range)?, address, access)?;
-        let handle = self.insert(Body::Mr(region.mr), &[pd], usage)?;
-        Ok(Keys { handle, lkey: region.lkey, rkey: region.rkey })
+        let memory = self.guest.ram.map(&range)?;
+        let started = self.host.device.start_register(pd_id, memory, address, access)?;
+        self.finish(started, move |this, region| {
+            let handle = this.insert(Body::Mr(region.mr), &[pd], usage)?;
+            Ok(Keys { handle, lkey: region.lkey, rkey: region.rkey })
+        })
     }
 
     pub(super) fn alloc_window(&mut self, AllocWindow { pd }: AllocWindow) -> Result<Keys> {

@@ -25,7 +25,7 @@ use crate::violation::Violation;
 /// A hypercall that keeps other guests waiting for longer is followed by as long a rest.
 const CHEAP_CALL: Duration = Duration::from_micros(100);
 
-/// Carries out `call`, and posts the reply.
+/// Carries out `call`, and posts the reply. A call that is deferred comes here once more.
 #[inline(never)]
 pub(crate) fn serve(
     host: &mut Host,
@@ -38,6 +38,9 @@ pub(crate) fn serve(
         return Err(format!("hypercall {} before the handshake", call.verb.0));
     }
     let (reply, cost) = match (call.verb, call.length) {
+        _ if let Some(deferred) = guest.schedule.deferred.take() => {
+            ((deferred.remainder)(host, guest), None)
+        }
         // It is the hypercall data path's post and poll, so it is not timed, and must be cheap.
         (Verb::DRAIN, 0) => (Ok(Vec::new()), None),
         (Verb::DRAIN, length) => {
@@ -52,6 +55,7 @@ pub(crate) fn serve(
         }
     };
     match reply {
+        _ if guest.schedule.deferred.is_some() => return Ok(()),
         Ok(reply) => guest.mailbox.post_reply(call.sequence, Errno(0), &reply),
         // Zero would pass for success.
         Err(Error { errno, hint }) => {

@@ -40,8 +40,10 @@ impl Hypercall<'_> {
         let (context, cookie) = (self.context()?.id, self.next_cookie()?);
         let mut usage = Usage::of_cq(depth);
         let ring = self.completion_ring(depth, ring, &mut usage)?;
-        let id = self.host.device.create_cq(context, depth, cookie)?;
-        self.insert(Body::Cq(Relay::new(id, ring)), &[], usage)
+        let started = self.host.device.start_create_cq(context, depth, cookie)?;
+        self.finish(started, move |this, id| {
+            this.insert(Body::Cq(Relay::new(id, ring)), &[], usage)
+        })
     }
 
     pub(super) fn watch_cq(&mut self, WatchCq { cq }: WatchCq) -> Result<()> {
@@ -119,19 +121,12 @@ impl Hypercall<'_> {
             capacity,
             cookie,
         };
-        let (id, number) = self.host.device.create_qp(pd_id, &init)?;
-        let qp = Qp {
-            id,
-            number,
-            transport,
-            state: QpState::RESET,
-            capacity,
-            has_srq,
-            groups: Vec::new(),
-        };
-        Ok(CreatedQp {
-            handle: self.insert(Body::Qp(qp), &[pd, send_cq, recv_cq, srq], usage)?,
-            number,
+        let started = self.host.device.start_create_qp(pd_id, &init)?;
+        self.finish(started, move |this, (id, number)| {
+            let (state, groups) = (QpState::RESET, Vec::new());
+            let qp = Qp { id, number, transport, state, capacity, has_srq, groups };
+            let handle = this.insert(Body::Qp(qp), &[pd, send_cq, recv_cq, srq], usage)?;
+            Ok(CreatedQp { handle, number })
         })
     }
 
@@ -143,11 +138,13 @@ impl Hypercall<'_> {
             let hint = format!("unsupported bits in mask {mask:?} or access {:?}", attr.access);
             return Err(Error::new(Errno::EOPNOTSUPP, hint));
         }
-        self.host.device.modify_qp(id, &attr, mask)?;
-        if mask.contains(QpAttrMask::STATE) {
-            self.context()?.qp(qp)?.state = attr.state;
-        }
-        Ok(())
+        let started = self.host.device.start_modify_qp(id, &attr, mask)?;
+        self.finish(started, move |this, ()| {
+            if mask.contains(QpAttrMask::STATE) {
+                this.context()?.qp(qp)?.state = attr.state;
+            }
+            Ok(())
+        })
     }
 
     pub(super) fn create_srq(
@@ -178,8 +175,8 @@ impl Hypercall<'_> {
         let pd_id = self.context()?.pd(pd)?;
         self.port(address.port.into())?;
         self.afford(Usage::OBJECT)?;
-        let ah = self.host.device.create_ah(pd_id, &address)?;
-        self.insert(Body::Ah(ah), &[pd], Usage::OBJECT)
+        let started = self.host.device.start_create_ah(pd_id, &address)?;
+        self.finish(started, move |this, ah| this.insert(Body::Ah(ah), &[pd], Usage::OBJECT))
     }
 
     pub(super) fn attach_multicast(&mut self, command: AttachMulticast) -> Result<()> {

@@ -25,6 +25,9 @@ const CHILDREN_FIRST: [ObjectKind; 8] = [
 
 impl Hypercall<'_> {
     pub(super) fn destroy(&mut self, Destroy { kind, object: handle }: Destroy) -> Result<()> {
+        if kind == ObjectKind::MR {
+            return self.deregister(handle);
+        }
         let mut freed = Usage::default();
         let outcome = if kind == ObjectKind::CONTEXT {
             let context =
@@ -48,10 +51,26 @@ impl Hypercall<'_> {
         self.refund(freed);
         outcome
     }
+
+    /// Unpinning gigabytes takes as long as pinning them.
+    fn deregister(&mut self, handle: Handle) -> Result<()> {
+        let body = self.context()?.objects.get(handle).map(|object| &object.body);
+        let Some(&Body::Mr(mr)) = body else { return Err(unknown(ObjectKind::MR, handle)) };
+        let started = self.host.device.start_deregister(mr)?;
+        self.finish(started, move |this, ()| {
+            let freed = remove(this.context()?, handle);
+            this.refund(freed);
+            Ok(())
+        })
+    }
 }
 
 /// Closes every context of a guest that is leaving.
 pub(crate) fn close_all(host: &mut Host, guest: &mut Guest) {
+    if let Some(deferred) = guest.schedule.deferred.take() {
+        // This waits for the verb, whose object must be destroyed with the others.
+        let _ = (deferred.remainder)(host, guest);
+    }
     let handles: Vec<_> = guest.contexts.iter().map(|(handle, _)| handle).collect();
     for context in handles.into_iter().filter_map(|handle| guest.contexts.remove(handle)) {
         close(&mut *host.device, context, &mut Usage::default());
@@ -101,12 +120,17 @@ fn destroy(
             device.destroy_qp(qp.id)?;
         }
     }
-    freed.add(object.usage);
+    freed.add(remove(context, handle));
+    Ok(())
+}
+
+/// Takes an object that the device has destroyed out of its table. Returns what it had cost.
+fn remove(context: &mut Context, handle: Handle) -> Usage {
+    let Some(object) = context.objects.remove(handle) else { return Usage::default() };
     for parent in object.parents {
         if let Some(parent) = context.objects.get_mut(parent) {
             parent.children -= 1;
         }
     }
-    context.objects.remove(handle);
-    Ok(())
+    object.usage
 }
