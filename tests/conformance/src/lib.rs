@@ -26,6 +26,7 @@ mod connections;
 mod datagrams;
 pub mod differential;
 mod errors;
+mod futures;
 mod lifetimes;
 pub mod misuse;
 mod posting;
@@ -47,6 +48,7 @@ const MODULES: &[&[Test]] = &[
     states::TESTS,
     posting::TESTS,
     completions::TESTS,
+    futures::TESTS,
     shared_queues::TESTS,
     windows::TESTS,
     lifetimes::TESTS,
