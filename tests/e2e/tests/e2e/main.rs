@@ -21,6 +21,7 @@ mod qemu;
 mod refusals;
 mod runtime;
 mod service;
+mod sharing;
 mod threads;
 
 use serde_json::Value;
