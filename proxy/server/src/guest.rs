@@ -79,8 +79,6 @@ pub(crate) struct Schedule {
     rest_until: Option<Instant>,
     /// What has been published since the last fenced look at the guest's sleep word.
     unsignalled: Activity,
-    /// The traffic at the last review of the spin.
-    reviewed_work: u64,
     waker: Waker,
     sleeper: Sleeper,
 }
@@ -232,30 +230,24 @@ impl Guest {
     /// A fence would stall until the completions had reached the guest's core. This look has none,
     /// and so misses a guest that is just falling asleep. [`signal`](Self::signal) follows for that.
     #[inline(always)]
-    pub fn signal_if_asleep(&mut self) {
+    pub fn signal_if_asleep(&mut self, host: &mut Host) {
         let unsignalled = self.schedule.unsignalled.bits();
         if unsignalled != 0 && self.mailbox.guest_sleep().load(Relaxed) & unsignalled != 0 {
-            self.signal();
+            self.signal(host);
         }
     }
 
     /// Interrupts the guest if it sleeps, or is falling asleep, for what has been published.
     #[inline]
-    pub fn signal(&mut self) {
+    pub fn signal(&mut self, host: &mut Host) {
         let activity = std::mem::take(&mut self.schedule.unsignalled);
         if !activity.is_empty()
             && self.schedule.waker.must_wake(self.mailbox.guest_sleep(), activity)
         {
             self.traffic.interrupts += 1;
+            host.interrupts += 1;
             signal(&self.interrupt);
         }
-    }
-
-    /// Whether it is awake, or has been at work since the last time that this was asked.
-    pub fn wants_a_core(&mut self) -> bool {
-        let work = self.traffic.sends + self.traffic.receives + self.traffic.completions;
-        let worked = std::mem::replace(&mut self.schedule.reviewed_work, work) != work;
-        worked || self.mailbox.guest_sleep().load(Relaxed) == 0
     }
 
     /// Asks the guest to ring the doorbell when it has work for the proxy.

@@ -73,10 +73,15 @@ impl Guests {
                 if let Some(call) = guest.schedule.due_call() {
                     control::serve(host, guest, call)?;
                 }
-                guest.signal_if_asleep();
+                guest.signal_if_asleep(host);
                 Ok(busy)
             },
         )
+    }
+
+    /// Interrupts every guest that sleeps, or is falling asleep, for what has been published.
+    pub fn signal_all(&mut self) {
+        self.attached.iter_mut().for_each(|(_, attached)| attached.guest.signal(&mut self.host));
     }
 
     #[inline(always)]

@@ -20,6 +20,8 @@ pub(crate) struct Host {
     /// What all guests together count against the quotas.
     pub usage: Usage,
     pub guest_count: usize,
+    /// The interrupts that were sent since the loop last read the clock.
+    pub interrupts: u32,
     pub poller: Poller,
     /// Present if the device has slow verbs.
     pub background: Option<Background>,
@@ -43,6 +45,7 @@ impl Host {
             quotas: quotas.clamped(),
             usage: Usage::default(),
             guest_count: 0,
+            interrupts: 0,
             poller,
             epoch: Instant::now(),
             staging: Staging::default(),

@@ -1,6 +1,7 @@
 //! The proxy's loop: turns while there is work, a spin when there is none, and then sleep.
 
 use std::io;
+use std::mem::take;
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -8,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use kernel_verbs_abi::mailbox::POLLING_NOTICE;
 use rustix::event::epoll::EventFlags;
-use rustix::time::{ClockId, clock_gettime};
 use univerbs_device::Device;
 
 use crate::client::Connection;
@@ -19,7 +19,7 @@ use crate::listener::Sessions;
 use crate::poller::Token;
 use crate::quota::Quotas;
 use crate::sandbox::{Role, confine};
-use crate::spin::{Policy, REVIEW_PERIOD};
+use crate::spin::{LONG_SPIN, Observation, Policy};
 use crate::{protocol, requests};
 
 /// Reading the clock costs as much as several empty turns.
@@ -43,6 +43,8 @@ pub struct Proxy {
     /// A worker's connection to its supervisor.
     supervisor: Option<OwnedFd>,
     policy: Policy,
+    /// The turns with work that the policy has not heard of.
+    busy_turns: u32,
     /// The guests have been promised that the proxy polls, and so post without a fence.
     promised_to_poll: bool,
 }
@@ -55,6 +57,7 @@ impl Proxy {
             sessions: Sessions::default(),
             supervisor: None,
             policy: Policy::new(config.spin),
+            busy_turns: 0,
             promised_to_poll: false,
         })
     }
@@ -102,37 +105,29 @@ impl Proxy {
     }
 
     fn serve(&mut self) -> io::Result<()> {
-        let [mut last_work, mut last_idle, mut last_descriptors] = [Instant::now(); 3];
-        let mut polls_until = last_work;
+        let [mut last_work, mut last_descriptors, mut polls_until] = [Instant::now(); 3];
+        let (mut spin, mut has_waited) = (self.policy.spin(), false);
         loop {
-            let mut busy = false;
-            for _ in 0..TURNS_PER_CLOCK_READING {
-                let worked = self.guests.turn();
-                busy |= worked;
-                if !worked && self.policy.spin.proxy.is_zero() {
-                    busy = false;
-                    break;
+            let idle = self.take_turns(!spin.proxy.is_zero());
+            let (now, busy_turns) = (Instant::now(), take(&mut self.busy_turns));
+            let interrupts = take(&mut self.guests.host.interrupts);
+            if busy_turns > 0 {
+                // Work that is merely slow, such as a long copy, is no stall.
+                let stalled = now - last_work >= LONG_SPIN && (has_waited || interrupts > 0);
+                self.policy.observe(Observation { busy_turns, interrupts, stalled });
+                last_work = now;
+                if std::mem::replace(&mut spin, self.policy.spin()) != spin {
+                    self.advise_guests();
                 }
             }
-            self.guests.iter_mut().for_each(Guest::signal);
+            has_waited = busy_turns == 0;
 
-            let now = Instant::now();
-            if now - self.policy.reviewed > REVIEW_PERIOD {
-                self.review_spin(now);
-            }
-            if busy {
-                self.policy.note_work(now - last_work, last_idle - last_work);
-                last_work = now;
-            } else {
-                last_idle = now;
-            }
-            let spin = self.policy.spin.proxy;
-            let promises = spin >= POLLING_NOTICE && now - last_work < spin;
+            let promises = spin.proxy >= POLLING_NOTICE && now - last_work < spin.proxy;
             if promises != self.promised_to_poll {
                 self.promise_to_poll(promises);
                 polls_until = Instant::now() + POLLING_NOTICE;
             }
-            let flow = if !busy && now - last_work >= spin && now >= polls_until {
+            let flow = if idle && now - last_work >= spin.proxy && now >= polls_until {
                 self.sleep()?
             } else if now - last_descriptors > DESCRIPTOR_PERIOD {
                 self.serve_descriptors(Some(Duration::ZERO))?
@@ -143,6 +138,29 @@ impl Proxy {
                 return Ok(());
             }
             last_descriptors = Instant::now();
+        }
+    }
+
+    /// Takes turns until it is time to read the clock. Returns whether the last had nothing to do.
+    #[inline(never)]
+    fn take_turns(&mut self, spins: bool) -> bool {
+        let mut busy = false;
+        for _ in 0..TURNS_PER_CLOCK_READING {
+            busy = self.guests.turn();
+            self.busy_turns += u32::from(busy);
+            // A guest that was woken may have taken this core, which the policy must hear of soon.
+            if !(busy || spins) || self.guests.host.interrupts > 0 {
+                break;
+            }
+        }
+        self.guests.signal_all();
+        !busy
+    }
+
+    fn advise_guests(&mut self) {
+        let nanoseconds = self.policy.spin().guests.as_nanos() as u64;
+        for guest in self.guests.iter_mut() {
+            guest.mailbox.spin_nanoseconds().store(nanoseconds, Relaxed);
         }
     }
 
@@ -157,11 +175,9 @@ impl Proxy {
     fn sleep(&mut self) -> io::Result<ControlFlow<()>> {
         self.guests.host.device.prepare_to_sleep();
         self.guests.iter_mut().for_each(Guest::announce_sleep);
-        let busy = self.guests.turn();
-        self.guests.iter_mut().for_each(Guest::signal);
-        let flow = match busy {
-            true => Continue(()),
-            false => self.serve_descriptors(self.guests.host.device.next_timer())?,
+        let flow = match self.take_turns(false) && self.busy_turns == 0 {
+            false => Continue(()),
+            true => self.serve_descriptors(self.guests.host.device.next_timer())?,
         };
         self.guests.iter_mut().for_each(|guest| guest.retract_sleep());
         Ok(flow)
@@ -173,7 +189,7 @@ impl Proxy {
         if supervisor.is_some() && guests.attached.is_empty() && sessions.is_empty() {
             return Ok(Break(()));
         }
-        let guests_before = guests.attached.len();
+        let serial_before = guests.next_serial;
         for (token, flags) in guests.host.poller.wait(timeout)? {
             match token {
                 Token::Stop => return Ok(Break(())),
@@ -196,25 +212,10 @@ impl Proxy {
                 Token::Doorbell | Token::Worker(_) => {}
             }
         }
-        if guests.attached.len() != guests_before {
+        if guests.next_serial != serial_before {
             self.promise_to_poll(self.promised_to_poll);
-            self.review_spin(Instant::now());
+            self.advise_guests();
         }
         Ok(Continue(()))
-    }
-
-    fn review_spin(&mut self, now: Instant) {
-        let busy_guests =
-            self.guests.iter_mut().map(|guest| usize::from(guest.wants_a_core())).sum();
-        let processor_time = clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default();
-        self.policy.review(now, processor_time, busy_guests);
-        let nanoseconds = self.policy.spin.guests.as_nanos() as u64;
-        for guest in self.guests.iter_mut() {
-            let advice = guest.mailbox.spin_nanoseconds();
-            // A store would take the line from a guest that reads it at every poll.
-            if advice.load(Relaxed) != nanoseconds {
-                advice.store(nanoseconds, Relaxed);
-            }
-        }
     }
 }

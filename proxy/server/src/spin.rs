@@ -1,21 +1,27 @@
-//! When spinning pays. A spinner that shares its core with the side that it waits for turns
-//! microseconds into scheduler slices, so each side spins only while the cores go round.
+//! Whether spinning pays.
+//!
+//! A wait that ends while the waiter still spins saves a wake-up, some 10 µs. But if the spinner
+//! holds the core that the other side needs, or has lost its own to another process, the wait takes
+//! a scheduler slice instead. No count of cores tells these cases apart: processes may be pinned,
+//! and others come and go. So the proxy keeps an account of what spinning has saved and cost. When
+//! that runs out it stops spinning for a while, and advises its guests to do the same.
 
-use std::mem::{replace, take};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// Longer than the slowest wake-up, and than the copy of the largest benchmark message.
-const WITH_A_CORE_EACH: Duration = Duration::from_millis(1);
-/// Guests that have a core each, but leave none for the proxy, lend it theirs at every doorbell.
-const WITHOUT_A_CORE_FOR_THE_PROXY: Duration = Duration::from_micros(50);
-/// How often the busy guests are counted.
-pub(crate) const REVIEW_PERIOD: Duration = Duration::from_millis(10);
+pub(crate) const LONG_SPIN: Duration = Duration::from_millis(1);
+/// Long enough for a proxy that sleeps to wake and answer.
+const SHORT_SPIN: Duration = Duration::from_micros(50);
+/// What each costs when it is in vain, counted in wake-ups.
+const LONG_SPIN_COST: u32 = 100;
+const SHORT_SPIN_COST: u32 = 5;
 
-/// Two spinners that another process has pushed onto one core make one step for each spin that runs
-/// out. This many of those in a period, for so many periods on end, stop the spinning for a while.
-const STALLS: u32 = 4;
-const STALLED_PERIODS: u32 = 4;
-const BACK_OFF: Duration = Duration::from_millis(500);
+/// How many spins may be in vain after a long time in which they paid.
+const MOST_SPINS_IN_VAIN: u32 = 10;
+/// A back-off is counted in turns with work, not in time. It doubles whenever spinning fails again,
+/// so it is never much longer than the trouble has lasted, and a slow boot does not spoil a run.
+const SHORTEST_BACK_OFF: u32 = 16;
+const LONGEST_BACK_OFF: u32 = 1 << 13;
 
 /// How long each side spins before it sleeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,74 +30,85 @@ pub(crate) struct Spin {
     pub guests: Duration,
 }
 
+/// What the proxy has seen since it last read the clock.
+#[derive(Clone, Copy)]
+pub(crate) struct Observation {
+    /// The turns that had work.
+    pub busy_turns: u32,
+    /// The guests that had to be woken.
+    pub interrupts: u32,
+    /// The work came after a wait of [`LONG_SPIN`] or more, on either side.
+    pub stalled: bool,
+}
+
+/// Tries the long spin on both sides. While that does not pay, it tries a short one in the guests
+/// alone, which suits guests that have a core each but leave none for the proxy.
 pub(crate) struct Policy {
     fixed: Option<Duration>,
-    cores: usize,
-    /// Work that came only after a spin had run out.
-    late_work: u32,
-    /// Long gaps within busy stretches: the proxy lost its core, or only had much to do.
-    gaps: u32,
-    processor_time: Duration,
-    stalled_periods: u32,
-    spins_from: Instant,
-    pub reviewed: Instant,
-    pub spin: Spin,
+    both_sides: Account,
+    guests_alone: Account,
 }
 
 impl Policy {
     pub fn new(fixed: Option<Duration>) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let spin = Spin { proxy: Duration::ZERO, guests: Duration::ZERO };
-        let now = Instant::now();
-        Self {
-            fixed,
-            cores,
-            late_work: 0,
-            gaps: 0,
-            processor_time: Duration::ZERO,
-            stalled_periods: 0,
-            spins_from: now,
-            reviewed: now,
-            spin,
-        }
+        let (both_sides, guests_alone) =
+            (Account::new(LONG_SPIN_COST), Account::new(SHORT_SPIN_COST));
+        Self { fixed, both_sides, guests_alone }
     }
 
-    /// Notes that work has come `pause` after the last, of which `idle` was seen to pass without any.
-    #[inline]
-    pub fn note_work(&mut self, pause: Duration, idle: Duration) {
-        if idle >= WITH_A_CORE_EACH {
-            self.late_work += 1;
-        } else if pause >= WITH_A_CORE_EACH {
-            self.gaps += 1;
-        }
-    }
-
-    /// `processor_time` is what the proxy's thread has used so far.
-    pub fn review(&mut self, now: Instant, processor_time: Duration, busy_guests: usize) {
-        let (elapsed, used) = (
-            now - self.reviewed,
-            processor_time.saturating_sub(replace(&mut self.processor_time, processor_time)),
-        );
-        let shared_its_core = used < elapsed * 3 / 4;
-        let stalls = take(&mut self.late_work) + take(&mut self.gaps) * u32::from(shared_its_core);
-        let periods = (elapsed.as_micros() / REVIEW_PERIOD.as_micros()).max(1);
-        let stalled =
-            u128::from(stalls) >= u128::from(STALLS) * periods && !self.spin.proxy.is_zero();
-        (self.reviewed, self.stalled_periods) =
-            (now, if stalled { self.stalled_periods + 1 } else { 0 });
-        if self.stalled_periods == STALLED_PERIODS {
-            self.spins_from = now + BACK_OFF;
-        }
+    pub fn spin(&self) -> Spin {
         let (proxy, guests) = match self.fixed {
             Some(fixed) => (fixed, fixed),
-            None if now < self.spins_from => (Duration::ZERO, Duration::ZERO),
-            None if busy_guests.max(1) < self.cores => (WITH_A_CORE_EACH, WITH_A_CORE_EACH),
-            None if busy_guests == self.cores && self.cores > 1 => {
-                (Duration::ZERO, WITHOUT_A_CORE_FOR_THE_PROXY)
-            }
+            None if self.both_sides.spins() => (LONG_SPIN, LONG_SPIN),
+            None if self.guests_alone.spins() => (Duration::ZERO, SHORT_SPIN),
             None => (Duration::ZERO, Duration::ZERO),
         };
-        self.spin = Spin { proxy, guests };
+        Spin { proxy, guests }
+    }
+
+    pub fn observe(&mut self, Observation { busy_turns, interrupts, stalled }: Observation) {
+        if !self.both_sides.spins() {
+            self.guests_alone.record(busy_turns, interrupts);
+        }
+        self.both_sides.record(busy_turns, stalled.into());
+    }
+}
+
+/// What one way of spinning has saved, in wake-ups.
+struct Account {
+    cost_of_failure: u32,
+    balance: u32,
+    /// The busy turns that must pass before it is tried again.
+    back_off: u32,
+    next_back_off: u32,
+}
+
+impl Account {
+    fn new(cost_of_failure: u32) -> Self {
+        let balance = MOST_SPINS_IN_VAIN * cost_of_failure;
+        Self { cost_of_failure, balance, back_off: 0, next_back_off: SHORTEST_BACK_OFF }
+    }
+
+    fn spins(&self) -> bool {
+        self.back_off == 0
+    }
+
+    fn record(&mut self, busy_turns: u32, failures: u32) {
+        let highest = MOST_SPINS_IN_VAIN * self.cost_of_failure;
+        if !self.spins() {
+            self.back_off = self.back_off.saturating_sub(busy_turns);
+            return;
+        }
+        match (self.balance + busy_turns).checked_sub(failures * self.cost_of_failure) {
+            Some(balance) if balance >= highest => *self = Self::new(self.cost_of_failure),
+            Some(balance) => self.balance = balance,
+            None => {
+                self.back_off = self.next_back_off;
+                self.next_back_off = LONGEST_BACK_OFF.min(2 * self.back_off);
+                // The next try may fail once, while the scheduler moves the two sides apart.
+                self.balance = self.cost_of_failure;
+            }
+        }
     }
 }
 
@@ -99,20 +116,58 @@ impl Policy {
 mod tests {
     use super::*;
 
-    /// Whether it still spins after periods with work every 2 ms.
-    fn spins_on(idle: Duration, share: f64) -> bool {
-        let mut policy = Policy { cores: 2, ..Policy::new(None) };
-        let start = policy.reviewed;
-        for elapsed in (1..10).map(|period| REVIEW_PERIOD * period) {
-            (0..5).for_each(|_| policy.note_work(2 * WITH_A_CORE_EACH, idle));
-            policy.review(start + elapsed, elapsed.mul_f64(share), 1);
+    /// Runs `waits` waits, of which `fails` says whether spinning on one is in vain. Returns in how
+    /// many both sides spun, and in how many the guests alone.
+    fn run(policy: &mut Policy, waits: u32, fails: impl Fn(u32, Spin) -> bool) -> [u32; 2] {
+        let mut spun = [0; 2];
+        for wait in 0..waits {
+            let spin = policy.spin();
+            spun[0] += u32::from(spin.proxy == LONG_SPIN);
+            spun[1] += u32::from(spin.guests == SHORT_SPIN);
+            let failed = fails(wait, spin);
+            let interrupts = (failed || spin.guests.is_zero()).into();
+            policy.observe(Observation { busy_turns: 1, interrupts, stalled: failed });
         }
-        !policy.spin.proxy.is_zero()
+        spun
     }
 
     #[test]
-    fn spinning_stops_on_a_shared_core_but_not_for_slow_work() {
-        assert!(spins_on(Duration::ZERO, 1.0));
-        assert!(!spins_on(Duration::ZERO, 0.5) && !spins_on(WITH_A_CORE_EACH, 1.0));
+    fn rare_stalls_do_not_stop_the_spinning() {
+        assert_eq!(run(&mut Policy::new(None), 10_000, |wait, _| wait % 200 == 0), [10_000, 0]);
+    }
+
+    #[test]
+    fn on_a_busy_host_few_of_the_first_thousand_waits_spin_and_hardly_any_later() {
+        let mut policy = Policy::new(None);
+        let [long, short] = run(&mut policy, 1000, |_, _| true);
+        assert!(long < 25 && short < 30, "{long}, {short}");
+        let [long, short] = run(&mut policy, 100_000, |_, _| true);
+        assert!(long < 40 && short < 40, "{long}, {short}");
+    }
+
+    #[test]
+    fn a_slow_boot_does_not_spoil_the_run_after_it() {
+        let mut policy = Policy::new(None);
+        run(&mut policy, 100, |_, _| true);
+        assert!(run(&mut policy, 1000, |_, _| false)[0] > 900);
+    }
+
+    #[test]
+    fn spinning_comes_back_when_the_load_has_gone() {
+        let mut policy = Policy::new(None);
+        run(&mut policy, 100_000, |_, _| true);
+        run(&mut policy, LONGEST_BACK_OFF, |_, _| false);
+        assert_eq!(run(&mut policy, 1000, |_, _| false), [1000, 0]);
+    }
+
+    #[test]
+    fn guests_spin_alone_when_no_core_is_left_for_the_proxy() {
+        let [long, short] = run(&mut Policy::new(None), 1000, |_, spin| !spin.proxy.is_zero());
+        assert!(long < 25 && long + short == 1000, "{long}, {short}");
+    }
+
+    #[test]
+    fn a_fixed_spin_stays() {
+        assert_eq!(run(&mut Policy::new(Some(LONG_SPIN)), 1000, |_, _| true), [1000, 0]);
     }
 }

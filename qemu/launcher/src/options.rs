@@ -34,7 +34,7 @@ pub struct Options {
     #[arg(long, value_name = "PATH")]
     pub proxy: Option<PathBuf>,
 
-    /// How long guest and proxy spin before they sleep [default: by the number of free cores]
+    /// How long guest and proxy spin before they sleep [default: while it pays]
     #[arg(long, value_name = "MICROSECONDS", conflicts_with = "proxy")]
     pub spin: Option<u32>,
     #[command(flatten)]

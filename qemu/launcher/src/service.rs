@@ -42,7 +42,7 @@ struct Serving {
     #[arg(long, value_name = "OCTAL", default_value = "600", value_parser = parse_mode)]
     socket_mode: u32,
 
-    /// How long guests and proxy spin before they sleep [default: by the number of free cores]
+    /// How long guests and proxy spin before they sleep [default: while it pays]
     #[arg(long, value_name = "MICROSECONDS")]
     spin: Option<u32>,
 
