@@ -169,10 +169,12 @@ fn rewrite_published_slots(socket: &str) {
             rogue.context.ring_memory.slots.line(dice.u64(..256))[dice.usize(..8)]
                 .fetch_xor(1 << dice.u8(..64), Relaxed);
         }
-        // Whatever the proxy has read, it answers or detaches.
-        let Rogue { mut guest, .. } = rogue;
-        let outcome = guest.call(Handle::NONE, &Drain {}, &[]);
-        assert!(!matches!(outcome, Err(Failure::Refused(..))), "{outcome:?}");
+        // Whatever the proxy has read, it either detaches the guest for it or goes on serving.
+        let Rogue { mut guest, context, .. } = rogue;
+        match guest.call(context.handle, &QueryPort { port: 1 }, &[]) {
+            Ok(port) => assert_eq!(port.lid, context.address.dlid),
+            outcome => assert_detached(outcome, "broke the protocol"),
+        }
     }
 }
 
