@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use landlock::{AccessFs, Ruleset, RulesetAttr};
 use libc::*;
 use seccompiler::{
     BackendError, BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition,
@@ -101,6 +102,8 @@ const SUPERVISION: &[c_long] = &[
     SYS_arch_prctl,
     SYS_prctl,
     SYS_seccomp,
+    SYS_landlock_create_ruleset,
+    SYS_landlock_restrict_self,
     SYS_set_tid_address,
     SYS_set_robust_list,
     SYS_rseq,
@@ -132,6 +135,14 @@ pub fn confine(role: Role) -> io::Result<()> {
     };
     install()
         .map_err(|error| io::Error::other(format!("cannot install the seccomp filter: {error}")))
+}
+
+/// Keeps the calling thread, and those that it starts, out of other processes' entries in `/proc`,
+/// through which a worker could open another guest's RAM. Any Landlock domain has that effect,
+/// whatever it forbids. On a kernel without Landlock this does nothing.
+pub(crate) fn isolate_from_other_processes() -> io::Result<()> {
+    let isolate = || Ruleset::default().handle_access(AccessFs::Execute)?.create()?.restrict_self();
+    isolate().map(drop).map_err(io::Error::other)
 }
 
 fn filter_of(role: Role) -> Result<BpfProgram, BackendError> {
@@ -175,6 +186,22 @@ mod tests {
     use std::os::unix::net::UnixDatagram;
 
     use super::*;
+
+    #[test]
+    #[ignore = "needs rxe"]
+    fn an_isolated_thread_cannot_open_the_files_of_another_process() {
+        // The lab's kernel is known to have Landlock.
+        let mut other = std::process::Command::new("sleep").arg("1000").spawn().unwrap();
+        let path = format!("/proc/{}/mem", other.id());
+        let attempts = std::thread::spawn(move || {
+            let before = std::fs::File::open(&path).is_ok();
+            isolate_from_other_processes().unwrap();
+            [before, std::fs::File::open(&path).is_ok()]
+        });
+        let attempts = attempts.join();
+        other.kill().and_then(|()| other.wait()).unwrap();
+        assert_eq!(attempts.unwrap(), [true, false]);
+    }
 
     #[test]
     fn a_confined_thread_reads_but_cannot_create_listen_or_spawn() {

@@ -83,6 +83,8 @@ pub fn work(
 ) -> io::Result<()> {
     log::start_in_worker();
     let _ = rustix::thread::set_name(c"univerbs-worker");
+    // Before the provider can start a thread.
+    sandbox::isolate_from_other_processes()?;
     let (client, supervisor) = take_sockets()?;
     let stop = stop_signal()?;
     let device = match open() {
