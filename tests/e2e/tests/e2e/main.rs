@@ -23,6 +23,8 @@ mod runtime;
 mod service;
 mod sharing;
 mod threads;
+mod service_log;
+mod turns;
 
 use serde_json::Value;
 
