@@ -12,7 +12,7 @@ use kernel_verbs_abi::{Handle, VERSION};
 
 use crate::device::Device;
 use crate::link::Link;
-use crate::platform::{self, Platform, read_time_stamp};
+use crate::platform::{self, Platform, read_raw_time_stamp};
 use crate::{Error, Result, clock};
 
 /// Calibration ends when its worst error is one part in this many.
@@ -43,9 +43,10 @@ pub fn attach(platform: &'static dyn Platform) -> Result<()> {
         return refuse(Errno::EPROTO, hint);
     }
 
+    platform::follow_stops(platform);
     let link = Link::new(device, greeting.data_path);
     // The proxy reads this word through its own mapping, which proves that both see the same RAM.
-    let probe_value = read_time_stamp().wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
+    let probe_value = read_raw_time_stamp().wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
     let probe = Box::new(AtomicU64::new(0));
     probe.store(probe_value, SeqCst);
     let Some(probe_address) = platform.physical_address(probe.as_ptr().expose_provenance()) else {
@@ -68,9 +69,9 @@ struct Sample {
 
 impl Sample {
     fn take(link: &Link) -> Result<Self> {
-        let before = read_time_stamp();
+        let before = read_raw_time_stamp();
         let nanoseconds = link.call(Handle::NONE, &ReadClock {})?;
-        let slack = read_time_stamp().saturating_sub(before) / 2;
+        let slack = read_raw_time_stamp().saturating_sub(before) / 2;
         Ok(Self { nanoseconds, ticks: before + slack, slack })
     }
 }

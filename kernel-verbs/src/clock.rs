@@ -24,7 +24,7 @@ pub(crate) fn set_rate(ticks: u64, nanoseconds: u64) {
     TICKS_PER_SECOND.store((rate as u64).max(1), Relaxed);
 }
 
-/// A reading of the monotonic clock.
+/// A reading of the monotonic clock, which stands still while the guest is stopped by Ctrl-Z.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Instant(u64);
 
@@ -35,13 +35,13 @@ impl Instant {
         Self(ticks)
     }
 
-    /// The present. It costs one instruction.
+    /// The present. It costs a few instructions, and no exit.
     #[inline(always)]
     pub fn now() -> Self {
         Self(read_time_stamp())
     }
 
-    /// The raw counter, for measurements that convert later.
+    /// The count of ticks, for measurements that convert later.
     #[inline(always)]
     pub fn ticks(self) -> u64 {
         self.0

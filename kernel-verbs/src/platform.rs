@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use core::ptr::NonNull;
-use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 use core::time::Duration;
 
-use kernel_verbs_abi::mailbox::MAILBOX_LINES;
+use kernel_verbs_abi::mailbox::{MAILBOX_LINES, Mailbox};
 use kernel_verbs_abi::shared::SharedLines;
 use spin::Once;
 
@@ -104,8 +105,32 @@ pub(crate) fn mailbox_lines(platform: &'static dyn Platform) -> SharedLines<MAIL
     unsafe { SharedLines::new(platform.mailbox(), MAILBOX_LINES) }
 }
 
+static NEVER_STOPPED: AtomicU64 = AtomicU64::new(0);
+/// The mailbox's count of the ticks for which the guest was stopped.
+static STOPPED_TICKS: AtomicPtr<AtomicU64> = AtomicPtr::new((&raw const NEVER_STOPPED).cast_mut());
+
+/// Makes the clock stand still whenever the host stops the guest.
+pub(crate) fn follow_stops(platform: &'static dyn Platform) {
+    let mailbox = Mailbox::new(mailbox_lines(platform));
+    STOPPED_TICKS.store(core::ptr::from_ref(mailbox.stopped_ticks()).cast_mut(), Release);
+}
+
+/// The time stamp counter, less the time for which the guest was stopped.
 #[inline(always)]
 pub(crate) fn read_time_stamp() -> u64 {
+    // SAFETY: it points to a static or into the mailbox, which stays mapped.
+    let stopped = unsafe { &*STOPPED_TICKS.load(Acquire) };
+    loop {
+        let (before, now) = (stopped.load(Acquire), read_raw_time_stamp());
+        // A stop between the two readings would make the clock jump.
+        if stopped.load(Acquire) == before {
+            return now.wrapping_sub(before);
+        }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn read_raw_time_stamp() -> u64 {
     // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
     unsafe { core::arch::x86_64::_rdtsc() }
 }

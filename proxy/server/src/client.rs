@@ -179,6 +179,11 @@ impl Attachment {
         signal(&self.interrupt);
     }
 
+    /// Sets the clock of a stopped guest back by `ticks` of the time stamp counter.
+    pub fn add_stopped_ticks(&self, ticks: u64) {
+        self.view.stopped_ticks().fetch_add(ticks, SeqCst);
+    }
+
     /// Tells the guest that its device is gone, unless the proxy has already said why.
     pub fn declare_lost(&self, reason: &str) {
         if !self.view.is_lost() {
