@@ -5,12 +5,18 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
 
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
-use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, kill_process,
+    set_parent_process_death_signal, waitid,
+};
 
 /// Killed when dropped, and by Linux when the thread that started it dies.
-pub struct Child(std::process::Child);
+pub struct Child(Mutex<std::process::Child>);
 
 impl Child {
     /// Starts `command` with `inherited` open under the same numbers.
@@ -31,18 +37,49 @@ impl Child {
         // In a group of its own the child misses the terminal's Ctrl-C, and can end in order.
         command.process_group(0);
         // SAFETY: `prepare` only makes system calls, which is allowed between fork and exec.
-        unsafe { command.pre_exec(prepare) }.spawn().map(Self)
+        unsafe { command.pre_exec(prepare) }.spawn().map(|child| Self(child.into()))
     }
 
     /// Kills the child unless it is ending already, and gives its status.
-    pub fn end(&mut self) -> io::Result<ExitStatus> {
-        self.0.kill()?;
-        self.0.wait()
+    pub fn end(&self) -> io::Result<ExitStatus> {
+        let mut child = self.lock();
+        child.kill()?;
+        child.wait()
     }
 
-    pub fn try_wait(&mut self) -> io::Result<Option<ExitStatus>> {
-        self.0.try_wait()
+    pub fn try_wait(&self) -> io::Result<Option<ExitStatus>> {
+        self.lock().try_wait()
     }
+
+    /// Does nothing once the child has ended, when its id may be another's.
+    pub fn signal(&self, signal: Signal) {
+        let mut child = self.lock();
+        if matches!(child.try_wait(), Ok(None)) {
+            let _ = kill_process(Pid::from_child(&child), signal);
+        }
+    }
+
+    /// Stops the child, and waits up to a second for all its threads to stand still.
+    pub fn stop(&self) {
+        self.signal(Signal::STOP);
+        let (child, options) = (self.lock(), WaitIdOptions::STOPPED | WaitIdOptions::NOHANG);
+        for _ in 0..1000 {
+            if !matches!(waitid(WaitId::Pid(Pid::from_child(&child)), options), Ok(None)) {
+                break;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, std::process::Child> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The counter that a child's clock is made of. A VM's runs at the same rate.
+pub fn read_time_stamp() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    unsafe { std::arch::x86_64::_rdtsc() }
 }
 
 impl Drop for Child {

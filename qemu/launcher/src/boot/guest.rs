@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -13,6 +14,7 @@ use univerbs_proxy::{DataPath, Grant};
 use super::child::Child;
 use super::console::{Console, State};
 use super::image::{Image, Kernel};
+use super::job_control::{Job, Member};
 use super::memfd;
 use super::output::OutputSink;
 use super::qemu::{self, Accelerator, Qemu, Vm};
@@ -43,13 +45,13 @@ pub struct Attached {
     cpus: u8,
 }
 
-/// A guest that has started. `child` is the first field, and so is killed before the device goes.
+/// A guest that has started. `member` is the first field, so its process is killed before the rest
+/// is closed.
 pub struct Guest {
-    child: Child,
+    member: Arc<Member>,
     console: Console,
     qemu: Option<Qemu>,
     ram: Ram,
-    attachment: Attachment,
     lost_since: Option<Instant>,
 }
 
@@ -82,6 +84,7 @@ impl Attached {
         index: usize,
         accelerator: Option<Accelerator>,
         image: &Image,
+        job: &Job,
     ) -> Result<Guest> {
         let Self { attachment, ram, arguments, cpus } = self;
         let device = DeviceFds {
@@ -96,6 +99,7 @@ impl Attached {
         }
         .unzip();
 
+        let mut members = job.members();
         let (child, qemu) = match accelerator {
             Some(accelerator) => {
                 let vm = Vm {
@@ -122,19 +126,21 @@ impl Attached {
             }
         };
         let console = Console::new(index, port, serial)?;
-        Ok(Guest { child, console, qemu, ram, attachment, lost_since: None })
+        let member = Arc::new(Member { child, attachment });
+        members.push(Arc::downgrade(&member));
+        Ok(Guest { member, console, qemu, ram, lost_since: None })
     }
 }
 
 impl Guest {
     /// The descriptors that become readable when [`poll`](Self::poll) has work to do.
     pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let proxy = self.lost_since.is_none().then(|| self.attachment.socket());
+        let proxy = self.lost_since.is_none().then(|| self.member.attachment.socket());
         self.console.sources().chain(self.qemu.iter().flat_map(Qemu::sources)).chain(proxy)
     }
 
     pub fn request_stop(&self) {
-        self.attachment.request_stop();
+        self.member.attachment.request_stop();
     }
 
     /// Passes on the guest's output, checks on QEMU and the proxy, and returns the guest's exit
@@ -152,10 +158,10 @@ impl Guest {
             Some(since) if since.elapsed() > LOST_DEVICE_TIMEOUT => {
                 bail!("the device is lost, and the guest did not end by itself")
             }
-            None if recv(self.attachment.socket(), &mut [0], RecvFlags::DONTWAIT)
+            None if recv(self.member.attachment.socket(), &mut [0], RecvFlags::DONTWAIT)
                 != Err(rustix::io::Errno::AGAIN) =>
             {
-                self.attachment.declare_lost("the proxy has died");
+                self.member.attachment.declare_lost("the proxy has died");
                 self.lost_since = Some(Instant::now());
             }
             _ => {}
@@ -166,11 +172,12 @@ impl Guest {
     fn explain_crash(&mut self) -> anyhow::Error {
         // The console closes a moment before the process has a status.
         let began = Instant::now();
-        while matches!(self.child.try_wait(), Ok(None)) && began.elapsed() < Duration::from_secs(2)
+        while matches!(self.member.child.try_wait(), Ok(None))
+            && began.elapsed() < Duration::from_secs(2)
         {
             std::thread::sleep(Duration::from_millis(1));
         }
-        match (self.child.end(), &mut self.qemu) {
+        match (self.member.child.end(), &mut self.qemu) {
             (Err(error), _) => error.into(),
             (Ok(status), Some(qemu)) => qemu.explain_exit(status),
             (Ok(status), None) => {

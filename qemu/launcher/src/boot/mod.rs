@@ -5,6 +5,7 @@ mod console;
 mod exit_trailer;
 mod guest;
 mod image;
+mod job_control;
 mod memfd;
 mod output;
 pub mod qemu;
@@ -19,6 +20,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 pub use self::guest::Plan;
 use self::guest::{Attached, Guest};
 pub use self::image::Image;
+use self::job_control::Job;
 pub use self::output::OutputSink;
 use self::qemu::Accelerator;
 use crate::host::Host;
@@ -55,8 +57,8 @@ pub fn run(
     let attached = plans.into_iter().zip(connections).map(attach).collect::<Result<Vec<_>>>()?;
     sources.fill(&attached.iter().map(|guest| &guest.attachment).collect::<Vec<_>>())?;
 
-    let signal = signals::watch(GRACE)?;
-    let boot = |(index, guest): (_, Attached)| guest.boot(index, accelerator, image);
+    let (signal, job) = (signals::watch(GRACE)?, Job::new()?);
+    let boot = |(index, guest): (_, Attached)| guest.boot(index, accelerator, image, &job);
     let mut guests = attached.into_iter().enumerate().map(boot).collect::<Result<Vec<_>>>()?;
     let (mut status, mut interrupted) = (0, false);
     while !guests.is_empty() {
