@@ -7,6 +7,7 @@ mod devices;
 mod doctor;
 mod grants;
 mod host;
+mod limits;
 mod manual;
 mod options;
 mod preload;
@@ -74,6 +75,7 @@ fn main() -> ExitCode {
     unsafe {
         univerbs_host_hca::prepare_environment()
     };
+    limits::survive_the_file_size_limit();
     let outcome = match Cli::parse().command {
         Command::Lat(flags) => bench::main(Kind::Latency, &flags),
         Command::Bw(flags) => bench::main(Kind::Bandwidth, &flags),
@@ -91,7 +93,8 @@ fn main() -> ExitCode {
             .downcast_ref::<io::Error>()
             .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
         if !cut_off || error.chain().count() > 1 {
-            stderr::report!("error: {error:#}");
+            let message = format!("{error:#}");
+            stderr::report!("error: {message}{}", limits::advice(&message).unwrap_or_default());
         }
         if error.is::<Usage>() || error.is::<perftest_cli::Usage>() { 2 } else { 1 }
     }))

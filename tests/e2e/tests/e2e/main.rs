@@ -12,6 +12,7 @@ mod fuzz;
 mod hermit_os;
 mod installation;
 mod ipoib;
+mod job_control;
 mod kvm;
 mod misbehaviour;
 mod paths;

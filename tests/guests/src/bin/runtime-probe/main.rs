@@ -24,6 +24,7 @@ fn main() -> Result<u8, &'static str> {
         "count" => count_on_both_streams(),
         "clock" => print_the_time(),
         "wait-for-stop" => wait_for_stop(),
+        "longest-gap" => print_the_longest_gap(),
         "hang" => hang(),
         "copies" => memory::check_copies(),
         "heap" => memory::check_heap(),
@@ -55,6 +56,20 @@ fn wait_for_stop() {
         sleep_until(Instant::now() + Duration::from_millis(10));
     }
     println!("stopped in order");
+}
+
+/// Watches the clock until Ctrl-C, and prints its longest step in whole seconds.
+fn print_the_longest_gap() {
+    let (mut last, mut longest) = (Instant::now(), Duration::ZERO);
+    println!("ready");
+    let mut is_stopping = false;
+    while !is_stopping {
+        is_stopping = kernel_verbs::stop_requested();
+        let now = Instant::now();
+        assert!(now >= last, "the clock ran backwards");
+        (last, longest) = (now, longest.max(now - last));
+    }
+    println!("{}", longest.as_secs());
 }
 
 fn hang() {
