@@ -15,6 +15,7 @@ mod ipoib;
 mod job_control;
 mod kvm;
 mod misbehaviour;
+mod newer_qemu;
 mod paths;
 mod peers;
 mod plot;
