@@ -1,7 +1,7 @@
 //! Building and finding what the tests run.
 
 #[path = "../../../qemu/launcher/image_build.rs"]
-mod image_build;
+pub(crate) mod image_build;
 
 use std::collections::BTreeMap;
 use std::env;

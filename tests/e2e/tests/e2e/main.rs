@@ -21,6 +21,7 @@ mod peers;
 mod plot;
 mod qemu;
 mod refusals;
+mod released;
 mod runtime;
 mod service;
 mod sharing;
