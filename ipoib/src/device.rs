@@ -3,27 +3,33 @@
 use alloc::boxed::Box;
 use core::net::Ipv4Addr;
 
-use kernel_verbs::time::{Deadline, Instant};
+use kernel_verbs::time::{Deadline, Instant, ticks_per_second};
 use kernel_verbs::{AddressAttr, Context, Error, Port, Result, Wake, stop_requested};
 use smoltcp::iface::{self, Interface};
 use smoltcp::phy::{self, DeviceCapabilities, Medium};
 use smoltcp::{time, wire};
 
+use crate::config::Config;
 use crate::driver::Driver;
 use crate::neighbours::RETRY;
-use crate::queues::Frame;
+use crate::queues::{Counters, Frame};
 use crate::wire::{HEADER_BYTES, HardwareAddress};
-use crate::{Config, Counters, now};
+
+/// The current time, as smoltcp counts it.
+pub fn now() -> time::Instant {
+    let ticks = u128::from(Instant::now().ticks());
+    time::Instant::from_micros((ticks * 1_000_000 / u128::from(ticks_per_second())) as i64)
+}
 
 /// An IPoIB interface. It resolves addresses by itself, so to smoltcp its medium is plain IP.
 pub struct Ipoib {
     driver: Driver,
     /// The frame that smoltcp gets next.
     next: Option<Frame>,
-    /// The frame that it got last.
-    lent: Option<Frame>,
+    /// The frame that it got last. Its buffer is posted again at the next poll.
+    delivered: Option<Frame>,
     /// smoltcp was refused a transmission, and has not been told of room since.
-    is_choked: bool,
+    is_tx_blocked: bool,
     /// smoltcp takes no errors, so they wait for [`wait`](Self::wait).
     failure: Option<Error>,
 }
@@ -32,7 +38,8 @@ impl Ipoib {
     /// Creates its queues on `port`, and joins the broadcast group of the port's partition.
     pub fn new(context: &Context, port: &Port, config: Config) -> Result<Self> {
         let driver = Driver::new(context, port, config)?;
-        let device = Self { driver, next: None, lent: None, is_choked: false, failure: None };
+        let device =
+            Self { driver, next: None, delivered: None, is_tx_blocked: false, failure: None };
         device.join(Ipv4Addr::BROADCAST).map(|()| device)
     }
 
@@ -80,11 +87,11 @@ impl Ipoib {
     /// Sends the ARP request for `ip` straight to UD queue pair `qpn` at `address`, for links on
     /// which a broadcast does not arrive. Both sides then know each other.
     pub fn introduce(&mut self, ip: Ipv4Addr, address: AddressAttr, qpn: u32) -> Result<()> {
-        let way = self
+        let destination = self
             .driver
             .queues
             .destination(HardwareAddress::new(qpn, address.dgid, false), address)?;
-        self.driver.ask(ip, &way);
+        self.driver.send_arp_request(ip, &destination);
         Ok(())
     }
 
@@ -97,16 +104,17 @@ impl Ipoib {
     /// Sleeps until smoltcp has work, `delay` has passed, or the user presses Ctrl-C. The delay is
     /// what `Interface::poll_delay` gives. It fails if the device has failed.
     pub fn wait(&mut self, delay: Option<time::Duration>) -> Result<()> {
-        // smoltcp asks for no delay while it has something to send, though there is no room.
-        let delay = delay.filter(|&delay| !self.is_choked || delay > time::Duration::ZERO);
+        // smoltcp asks for a delay of zero while it has something to send. With no room to send,
+        // that would be a busy loop.
+        let delay = delay.filter(|&delay| !self.is_tx_blocked || delay > time::Duration::ZERO);
         let delays =
             delay.map(Into::into).into_iter().chain(self.driver.is_resolving.then_some(RETRY));
         let deadline = delays.min().map_or(Deadline::NEVER, Deadline::from);
         let context = self.driver.queues.pd.context().clone();
         let has_work = || {
-            self.catch_up();
+            self.poll();
             let can_go_on = self.next.is_some()
-                || self.driver.queues.has_room() && core::mem::take(&mut self.is_choked);
+                || self.driver.queues.has_room() && core::mem::take(&mut self.is_tx_blocked);
             (can_go_on || self.failure.is_some() || stop_requested()).then_some(())
         };
         match context.wait_until(Wake::COMPLETION | Wake::NOTICE, deadline, has_work) {
@@ -115,9 +123,12 @@ impl Ipoib {
         }
     }
 
-    fn catch_up(&mut self) {
+    fn poll(&mut self) {
         let mut poll = || {
-            self.lent.take().into_iter().try_for_each(|frame| self.driver.queues.recycle(frame))?;
+            self.delivered
+                .take()
+                .into_iter()
+                .try_for_each(|frame| self.driver.queues.recycle(frame))?;
             self.driver.reap()?;
             if self.next.is_none() {
                 self.next = self.driver.receive()?;
@@ -138,18 +149,22 @@ impl phy::Device for Ipoib {
     type TxToken<'a> = TxToken<'a>;
 
     fn receive(&mut self, _: time::Instant) -> Option<(RxToken<'_>, TxToken<'_>)> {
-        self.catch_up();
-        // Even with no room to answer: two senders that each waited for room would wait for each other.
-        self.lent = self.next.take();
-        Some((RxToken(&self.lent.as_ref()?.bytes()[HEADER_BYTES..]), TxToken(&mut self.driver)))
+        self.poll();
+        // A frame is delivered even if there is no room to answer it. Otherwise two interfaces with
+        // full send queues would wait for each other.
+        self.delivered = self.next.take();
+        Some((
+            RxToken(&self.delivered.as_ref()?.bytes()[HEADER_BYTES..]),
+            TxToken(&mut self.driver),
+        ))
     }
 
     fn transmit(&mut self, _: time::Instant) -> Option<TxToken<'_>> {
         if !self.driver.queues.has_room() {
-            self.catch_up();
+            self.poll();
         }
-        self.is_choked = !self.driver.queues.has_room();
-        (!self.is_choked).then_some(TxToken(&mut self.driver))
+        self.is_tx_blocked = !self.driver.queues.has_room();
+        (!self.is_tx_blocked).then_some(TxToken(&mut self.driver))
     }
 
     fn capabilities(&self) -> DeviceCapabilities {

@@ -1,4 +1,4 @@
-//! A packet's way out, and what is done with the frames that come in.
+//! Routes outgoing packets, and handles incoming ARP packets and offers.
 
 use alloc::collections::btree_map::{BTreeMap, Entry};
 use core::net::Ipv4Addr;
@@ -7,21 +7,21 @@ use kernel_verbs::{AddressAttr, Buffer, Context, Port, Result};
 use smoltcp::wire::Ipv4Packet;
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::config::{Config, Mode};
 use crate::connected::Link;
-use crate::neighbours::{Neighbours, Pace};
+use crate::neighbours::{Neighbours, Throttle};
 use crate::queues::{Destination, Frame, Queues};
-use crate::wire::{ARP, Arp, HEADER_BYTES, HardwareAddress, IPV4, OFFER, Offer, Station};
-use crate::{Config, Mode};
+use crate::wire::{ARP, Arp, HEADER_BYTES, HardwareAddress, IPV4, NodeAddress, OFFER, Offer};
 
 const MAX_GROUPS: usize = 256;
 
 pub struct Driver {
     pub config: Config,
-    pub own: Station,
+    pub own: NodeAddress,
     pub queues: Queues,
     /// Packets may be waiting for an address.
     pub is_resolving: bool,
-    retrying: Pace,
+    arp_retries: Throttle,
     pkey: u16,
     neighbours: Neighbours,
     /// The groups that have been sent to.
@@ -37,7 +37,7 @@ impl Driver {
             config.mode == Mode::Connected,
         );
         let (own, pkey) = (
-            Station::new(hardware, config.address.address()),
+            NodeAddress::new(hardware, config.address.address()),
             context.query_pkey(port.number, port.pkey_index.into())?,
         );
         Ok(Self {
@@ -45,7 +45,7 @@ impl Driver {
             own,
             queues,
             is_resolving: false,
-            retrying: Pace::default(),
+            arp_retries: Throttle::default(),
             pkey,
             neighbours: Neighbours::default(),
             groups: BTreeMap::new(),
@@ -56,18 +56,18 @@ impl Driver {
         HardwareAddress::of_group(group, self.pkey)
     }
 
-    /// Nothing if the device has no way to the group, as RoCE may not.
-    fn way_to_group(&mut self, group: Ipv4Addr) -> Option<Destination> {
+    /// `None` if the device cannot address the group, which happens on RoCE.
+    fn group_destination(&mut self, group: Ipv4Addr) -> Option<Destination> {
         if self.groups.len() > MAX_GROUPS {
             self.groups.clear();
         }
         let hardware = self.group(group);
         Some(match self.groups.entry(group) {
             Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(place) => {
+            Entry::Vacant(entry) => {
                 let address =
                     self.queues.port.address_of(self.config.broadcast_lid, hardware.gid());
-                place.insert(self.queues.destination(hardware, address).ok()?).clone()
+                entry.insert(self.queues.destination(hardware, address).ok()?).clone()
             }
         })
     }
@@ -77,7 +77,7 @@ impl Driver {
         let (ip, network) =
             (Ipv4Packet::new_unchecked(&frame[HEADER_BYTES..]).dst_addr(), self.config.address);
         if ip.is_multicast() || ip.is_broadcast() || Some(ip) == network.broadcast() {
-            return match self.way_to_group(ip) {
+            return match self.group_destination(ip) {
                 Some(group) => self.queues.send_datagram(&group, frame),
                 None => self.queues.drop_frame([frame]),
             };
@@ -89,14 +89,14 @@ impl Driver {
     }
 
     fn send_to_neighbour(&mut self, ip: Ipv4Addr, frame: Buffer) {
-        self.ask_if_due(ip);
+        self.resolve_if_due(ip);
         let (neighbour, packet) = (self.neighbours.entry(ip), &frame[HEADER_BYTES..]);
         let Some(destination) = &neighbour.destination else {
             self.is_resolving = true;
             self.queues.counters.dropped += u64::from(neighbour.hold(packet));
             return self.queues.release([frame]);
         };
-        if let Some(qp) = neighbour.link.as_ref().and_then(|link| link.carrier(packet.len())) {
+        if let Some(qp) = neighbour.link.as_ref().and_then(|link| link.qp_for(packet.len())) {
             return self.queues.send_connected(qp, &destination.hardware, frame);
         }
         let both_connect =
@@ -104,33 +104,36 @@ impl Driver {
         self.queues.send_datagram(destination, frame);
         if both_connect
             && !neighbour.link.as_ref().is_some_and(Link::is_confirmed)
-            && neighbour.offering.is_due()
+            && neighbour.offers.is_due()
         {
             self.negotiate(ip, None);
         }
     }
 
-    fn ask_if_due(&mut self, ip: Ipv4Addr) {
-        if self.neighbours.entry(ip).asking.is_due() {
+    fn resolve_if_due(&mut self, ip: Ipv4Addr) {
+        if self.neighbours.entry(ip).arp_requests.is_due() {
             // On RoCE a broadcast may reach nobody.
-            let ways = [
+            let destinations = [
                 self.neighbours.entry(ip).destination.clone(),
-                self.way_to_group(Ipv4Addr::BROADCAST),
+                self.group_destination(Ipv4Addr::BROADCAST),
             ];
-            ways.iter().flatten().for_each(|way| self.ask(ip, way));
+            destinations
+                .iter()
+                .flatten()
+                .for_each(|destination| self.send_arp_request(ip, destination));
         }
     }
 
-    pub fn ask(&mut self, ip: Ipv4Addr, way: &Destination) {
+    pub fn send_arp_request(&mut self, ip: Ipv4Addr, destination: &Destination) {
         let request =
-            Arp::new(Arp::REQUEST, self.own, Station::new(HardwareAddress::default(), ip));
-        self.queues.send_parts(way, ARP, [request.as_bytes(), &[]]);
+            Arp::new(Arp::REQUEST, self.own, NodeAddress::new(HardwareAddress::default(), ip));
+        self.queues.send_parts(destination, ARP, [request.as_bytes(), &[]]);
     }
 
-    /// Takes in the neighbour's offer, if there is one, and sends ours if it has need of that.
+    /// Applies the neighbour's offer, if one has come, and sends ours unless both sides are done.
     /// If a verb fails, the neighbour stays on UD.
-    fn negotiate(&mut self, ip: Ipv4Addr, heard: Option<&Offer>) {
-        if heard
+    fn negotiate(&mut self, ip: Ipv4Addr, received: Option<&Offer>) {
+        if received
             .zip(self.neighbours.entry(ip).link.as_ref())
             .is_some_and(|(offer, link)| link.is_outdated_by(offer))
         {
@@ -140,31 +143,31 @@ impl Driver {
         let Some(destination) = &neighbour.destination else { return };
         let link =
             neighbour.link.take().map_or_else(|| queues.new_connection().map(Link::Offered), Ok);
-        neighbour.link = match heard {
+        neighbour.link = match received {
             Some(offer) => {
-                link.and_then(|link| link.hear(offer, &queues.port, destination.address))
+                link.and_then(|link| link.apply_offer(offer, &queues.port, destination.address))
             }
             None => link,
         }
         .ok();
         let is_settled =
-            |link: &Link| link.is_confirmed() && heard.is_some_and(|offer| offer.confirmed != 0);
+            |link: &Link| link.is_confirmed() && received.is_some_and(|offer| offer.confirmed != 0);
         if let Some(link) = neighbour.link.as_ref().filter(|link| !is_settled(link)) {
             queues.send_parts(destination, OFFER, [link.offer(self.own).as_bytes(), &[]]);
         }
     }
 
-    /// Notes where `station` is, and sends what has waited for it.
-    fn learn(&mut self, station: Station, address: AddressAttr) -> Option<Destination> {
-        let ip = station.ip();
+    /// Records the address of `node`, and sends the packets that have waited for it.
+    fn learn(&mut self, node: NodeAddress, address: AddressAttr) -> Option<Destination> {
+        let ip = node.ip();
         let is_same =
-            |known: &Destination| (known.hardware, known.address) == (station.hardware, address);
+            |known: &Destination| (known.hardware, known.address) == (node.hardware, address);
         if !self.neighbours.entry(ip).destination.as_ref().is_some_and(is_same) {
             self.neighbours.disconnect(ip);
             self.neighbours.entry(ip).destination =
-                Some(self.queues.destination(station.hardware, address).ok()?);
+                Some(self.queues.destination(node.hardware, address).ok()?);
         }
-        self.neighbours.entry(ip).was_heard();
+        self.neighbours.entry(ip).mark_resolved();
         for packet in core::mem::take(&mut self.neighbours.entry(ip).waiting) {
             match self.queues.new_frame(packet.len()) {
                 Some(mut frame) => {
@@ -177,24 +180,24 @@ impl Driver {
         self.neighbours.entry(ip).destination.clone()
     }
 
-    /// Attends to finished sends, and to unanswered questions.
+    /// Handles finished sends, and repeats unanswered ARP requests.
     pub fn reap(&mut self) -> Result<()> {
         while let Some(qpn) = self.queues.reap()? {
             self.neighbours.fail(qpn);
         }
         self.neighbours.destroy_retired(&mut self.queues);
-        if self.is_resolving && self.retrying.is_due() {
+        if self.is_resolving && self.arp_retries.is_due() {
             let unanswered = self.neighbours.unanswered(&mut self.queues.counters.dropped);
             self.is_resolving = !unanswered.is_empty();
-            unanswered.into_iter().for_each(|ip| self.ask_if_due(ip));
+            unanswered.into_iter().for_each(|ip| self.resolve_if_due(ip));
         }
         Ok(())
     }
 
-    /// The next frame for the IP stack. Those for the driver are dealt with on the way.
+    /// The next frame for the IP stack. ARP packets and offers before it are handled here.
     pub fn receive(&mut self) -> Result<Option<Frame>> {
         while let Some(frame) = self.queues.receive()? {
-            if self.sift(frame.bytes(), frame.source_lid).is_some() {
+            if self.dispatch(frame.bytes(), frame.source_lid).is_some() {
                 return Ok(Some(frame));
             }
             self.queues.recycle(frame)?;
@@ -202,8 +205,8 @@ impl Driver {
         Ok(None)
     }
 
-    /// Gives something if the frame is for the IP stack.
-    fn sift(&mut self, frame: &[u8], source_lid: u16) -> Option<()> {
+    /// Handles an ARP packet or an offer. Returns `Some` only for a frame for the IP stack.
+    fn dispatch(&mut self, frame: &[u8], source_lid: u16) -> Option<()> {
         let (&[high, low, ..], payload) = frame.split_first_chunk::<HEADER_BYTES>()?;
         let (ether_type, own) = (u16::from_be_bytes([high, low]), self.own);
         let source = match ether_type {
@@ -216,19 +219,18 @@ impl Driver {
         if source == own.ip() {
             return None;
         }
-        self.queues.show(&own.hardware, frame);
+        self.queues.call_tap(&own.hardware, frame);
 
         let port = self.queues.port;
-        let mut learn = |station: Station| {
-            self.learn(station, port.address_of(source_lid, station.hardware.gid()))
-        };
+        let mut learn =
+            |node: NodeAddress| self.learn(node, port.address_of(source_lid, node.hardware.gid()));
         match ether_type {
             IPV4 => return Some(()),
             ARP => {
                 let arp = Arp::parse(payload).filter(|arp| arp.target.ip() == own.ip())?;
-                let way_back = learn(arp.sender).filter(|_| arp.operation == Arp::REQUEST)?;
+                let requester = learn(arp.sender).filter(|_| arp.operation == Arp::REQUEST)?;
                 let reply = Arp::new(Arp::REPLY, own, arp.sender);
-                self.queues.send_parts(&way_back, ARP, [reply.as_bytes(), &[]]);
+                self.queues.send_parts(&requester, ARP, [reply.as_bytes(), &[]]);
             }
             _ if own.hardware.has_connected_mode() => {
                 let (offer, _) = Offer::read_from_prefix(payload).ok()?;

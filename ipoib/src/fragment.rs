@@ -1,4 +1,4 @@
-//! Cutting an IPv4 packet to size. smoltcp knows one MTU, and in connected mode UD has a smaller one.
+//! IPv4 fragmentation. smoltcp knows one MTU, and in connected mode UD has a smaller one.
 
 use smoltcp::wire::Ipv4Packet;
 

@@ -1,4 +1,4 @@
-//! What is known of each address on the link.
+//! The neighbour table: the link address and the connection of each IP address on the link.
 
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::vec::Vec;
@@ -13,17 +13,17 @@ use crate::queues::{Destination, Queues};
 
 const MAX_NEIGHBOURS: usize = 1024;
 const MAX_WAITING_PACKETS: usize = 4;
-/// A packet waits for this many retries of its question.
+/// A packet waits for this many retries of its ARP request.
 const MAX_RETRIES: u8 = 5;
 pub const RETRY: Duration = Duration::from_secs(1);
-/// After this long an address is asked for again, and used meanwhile.
+/// After this long an address is resolved again. The old one is used meanwhile.
 const FRESH_FOR: Duration = Duration::from_secs(60);
 
-/// Lets something happen at most once in a while.
+/// Lets something happen at most once in each [`RETRY`] period.
 #[derive(Default)]
-pub struct Pace(Option<Instant>);
+pub struct Throttle(Option<Instant>);
 
-impl Pace {
+impl Throttle {
     pub fn is_due(&mut self) -> bool {
         let now = Instant::now();
         let is_due = self.0.is_none_or(|next| now >= next);
@@ -40,13 +40,13 @@ pub struct Neighbour {
     pub link: Option<Link>,
     pub waiting: VecDeque<Vec<u8>>,
     retries: u8,
-    pub asking: Pace,
-    pub offering: Pace,
+    pub arp_requests: Throttle,
+    pub offers: Throttle,
 }
 
 impl Neighbour {
-    pub fn was_heard(&mut self) {
-        self.asking = Pace(Some(Instant::now() + FRESH_FOR));
+    pub fn mark_resolved(&mut self) {
+        self.arp_requests = Throttle(Some(Instant::now() + FRESH_FOR));
     }
 
     /// Keeps `packet` until the address is known. Returns whether an older one had to go.
@@ -60,17 +60,18 @@ impl Neighbour {
 #[derive(Default)]
 pub struct Neighbours {
     pub table: BTreeMap<Ipv4Addr, Neighbour>,
-    /// Destroying a queue pair at once could lose the completions, and so the buffers, of its receives.
+    /// Queue pairs of ended connections, each with the time at which to destroy it. Doing so at
+    /// once could lose the completions, and so the buffers, of its receives.
     retired: VecDeque<(Instant, QueuePair<RC>)>,
 }
 
 impl Neighbours {
-    /// The entry for `ip`. In a full table it replaces the one that is due for a question first.
+    /// The entry for `ip`. In a full table it replaces the one that is next due for an ARP request.
     pub fn entry(&mut self, ip: Ipv4Addr) -> &mut Neighbour {
         if self.table.len() >= MAX_NEIGHBOURS
             && !self.table.contains_key(&ip)
             && let Some((&stalest, _)) =
-                self.table.iter().min_by_key(|(_, neighbour)| neighbour.asking.0)
+                self.table.iter().min_by_key(|(_, neighbour)| neighbour.arp_requests.0)
         {
             self.disconnect(stalest);
             self.table.remove(&stalest);
@@ -99,13 +100,14 @@ impl Neighbours {
         }
     }
 
-    /// Drops the connection whose queue pair has failed. Its peer may have moved, so it is asked for.
+    /// Drops the connection whose queue pair has failed. Its peer may have moved, so its address
+    /// is resolved again.
     pub fn fail(&mut self, qpn: u32) {
         let owns =
             |neighbour: &Neighbour| neighbour.link.as_ref().is_some_and(|link| link.qpn() == qpn);
         if let Some((&ip, neighbour)) = self.table.iter_mut().find(|(_, neighbour)| owns(neighbour))
         {
-            neighbour.asking = Pace::default();
+            neighbour.arp_requests = Throttle::default();
             self.disconnect(ip);
         }
     }

@@ -1,4 +1,5 @@
-//! The verbs under an interface: one UD queue pair, what all connections share, and their buffers.
+//! The verbs under an interface: the UD queue pair, the queues that all connections share, and
+//! their buffers.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
@@ -6,14 +7,15 @@ use alloc::vec::Vec;
 use kernel_verbs::state::Init;
 use kernel_verbs::*;
 
+use crate::config::{CONNECTED_MTU, Config, Mode};
+use crate::fragment;
 use crate::wire::{HEADER_BYTES, HardwareAddress, header};
-use crate::{CONNECTED_MTU, Config, Counters, Mode, fragment};
 
 /// Buffers for UD, in each direction. The longest packet needs 283 at the smallest MTU.
 const SMALL_BUFFERS: u32 = 320;
 /// Buffers for RC, in each direction.
 const LARGE_BUFFERS: u32 = 32;
-/// What is kept for ARP and offers.
+/// This many small buffers are kept free for ARP and for offers of a connection.
 const RESERVE: usize = 8;
 const IP_HEADER_BYTES: usize = 20;
 
@@ -21,6 +23,20 @@ const IP_HEADER_BYTES: usize = 20;
 const DATAGRAM: u64 = 1;
 
 pub type Tap = Box<dyn FnMut(&HardwareAddress, &[u8])>;
+
+/// Frames since the device was made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Sent over UD.
+    pub datagrams: u64,
+    /// Sent over RC.
+    pub connected: u64,
+    /// Received, over either.
+    pub received: u64,
+    /// Not sent, because there was no route, neighbour or buffer; or sent and failed.
+    pub dropped: u64,
+}
 
 /// Where datagrams go.
 #[derive(Clone)]
@@ -170,7 +186,7 @@ impl Queues {
     }
 
     fn post_datagram(&mut self, to: &Destination, frame: Buffer) {
-        self.show(&to.hardware, &frame);
+        self.call_tap(&to.hardware, &frame);
         match self.datagrams.post(Request::send(frame).to(&to.ah, to.hardware.qpn(), self.qkey)) {
             Ok(()) => self.counters.datagrams += 1,
             Err(refused) => self.drop_frame(refused.buffers),
@@ -178,19 +194,19 @@ impl Queues {
     }
 
     pub fn send_connected(&mut self, qp: &QueuePair<RC>, to: &HardwareAddress, frame: Buffer) {
-        self.show(to, &frame);
+        self.call_tap(to, &frame);
         match qp.post(Request::send(frame)) {
             Ok(()) => self.counters.connected += 1,
             Err(refused) => self.drop_frame(refused.buffers),
         }
     }
 
-    pub fn show(&mut self, to: &HardwareAddress, frame: &[u8]) {
+    pub fn call_tap(&mut self, to: &HardwareAddress, frame: &[u8]) {
         self.tap.iter_mut().for_each(|tap| tap(to, frame));
     }
 
-    /// Takes back the buffers of finished sends, up to the first on a connection that has failed.
-    /// Returns the number of that one's queue pair.
+    /// Takes back the buffers of finished sends. If a send on a connection has failed, it stops
+    /// there and returns the number of that queue pair.
     pub fn reap(&mut self) -> Result<Option<u32>> {
         while let Some(mut sent) = self.sends.poll()? {
             self.release(sent.take_buffers());
@@ -223,7 +239,7 @@ impl Queues {
         }))
     }
 
-    /// Posts a frame's buffer for the next.
+    /// Posts a frame's buffer as a receive again.
     pub fn recycle(&self, frame: Frame) -> Result<()> {
         Ok(match self.srq.as_ref().filter(|_| frame.start == 0) {
             Some(srq) => srq.post_receive(0, frame.buffer),

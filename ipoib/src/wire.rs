@@ -1,4 +1,4 @@
-//! What travels: the header, link addresses, ARP, and the offer of a connection.
+//! The wire formats: the header, link addresses, ARP, and the offer of a connection.
 
 use core::net::{Ipv4Addr, Ipv6Addr};
 
@@ -77,12 +77,12 @@ impl HardwareAddress {
 /// An interface, as ARP names it.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Station {
+pub struct NodeAddress {
     pub hardware: HardwareAddress,
     ip: [u8; 4],
 }
 
-impl Station {
+impl NodeAddress {
     pub fn new(hardware: HardwareAddress, ip: Ipv4Addr) -> Self {
         Self { hardware, ip: ip.octets() }
     }
@@ -97,15 +97,15 @@ impl Station {
 pub struct Arp {
     format: [u8; 6],
     pub operation: U16,
-    pub sender: Station,
-    pub target: Station,
+    pub sender: NodeAddress,
+    pub target: NodeAddress,
 }
 
 impl Arp {
     pub const REQUEST: u16 = 1;
     pub const REPLY: u16 = 2;
 
-    pub fn new(operation: u16, sender: Station, target: Station) -> Self {
+    pub fn new(operation: u16, sender: NodeAddress, target: NodeAddress) -> Self {
         Self { format: ARP_FORMAT, operation: operation.into(), sender, target }
     }
 
@@ -118,7 +118,7 @@ impl Arp {
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Offer {
-    pub sender: Station,
+    pub sender: NodeAddress,
     /// The longest packet that the sender receives.
     pub mtu: U32,
     /// Its RC queue pair.
@@ -143,11 +143,11 @@ mod tests {
 
     #[test]
     fn arp_has_hardware_type_32_and_addresses_of_20_bytes() {
-        let sender = Station::new(
+        let sender = NodeAddress::new(
             HardwareAddress::new(0x12_3456, Gid([7; 16]), true),
             Ipv4Addr::new(10, 0, 0, 1),
         );
-        let arp = Arp::new(Arp::REQUEST, sender, Station::default());
+        let arp = Arp::new(Arp::REQUEST, sender, NodeAddress::default());
         let bytes = arp.as_bytes();
         assert_eq!(bytes[..13], [0, 32, 8, 0, 20, 4, 0, 1, 0x80, 0x12, 0x34, 0x56, 7]);
         assert_eq!((&bytes[28..32], bytes.len()), (&[10, 0, 0, 1][..], 56));

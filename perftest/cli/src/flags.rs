@@ -304,7 +304,7 @@ pub enum Figure {
 
 fn parse_message_size(text: &str) -> Result<u32, String> {
     let hexadecimal = text.strip_prefix("0x").or(text.strip_prefix("0X"));
-    // A fraction of a byte would be rounded in silence.
+    // A fraction of a byte would be rounded without a word to the user.
     let size = hexadecimal.map_or_else(
         || {
             parse_size::Config::new()

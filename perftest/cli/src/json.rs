@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use crate::results::{Figures, Row, Run, both_directions};
 use crate::table::{link_type, switch, time_scale, title};
 
-/// Rises only if a field changes its meaning or goes.
+/// The version of our layout. It rises only if a field changes its meaning or is removed.
 pub const FORMAT: u64 = 1;
 
-/// A number that is not finite becomes `null`.
+/// The document of `--json`. A number that is not finite becomes `null`.
 pub fn document(run: &Run<'_>, interrupted: bool, error: Option<String>) -> Value {
     let (flags, settings) = (run.flags, &run.settings);
     let some = |number: u64| (number > 0).then_some(number);

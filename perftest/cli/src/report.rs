@@ -22,8 +22,8 @@ pub struct Report<'a> {
     samples: Vec<f64>,
     cpu_at_opening: Option<CpuTimes>,
     cpu_percent: Option<f64>,
-    /// What the guests have said about their failure.
-    complaints: Vec<u8>,
+    /// What the guests have written to their standard error.
+    diagnostics: Vec<u8>,
     out_json: Option<File>,
     began: Instant,
     shows_progress: bool,
@@ -85,7 +85,7 @@ impl<'a> Report<'a> {
             samples: Vec::new(),
             cpu_at_opening: None,
             cpu_percent: None,
-            complaints: Vec::new(),
+            diagnostics: Vec::new(),
             out_json,
             began: Instant::now(),
             shows_progress: false,
@@ -155,7 +155,7 @@ impl<'a> Report<'a> {
         }
     }
 
-    /// Ends the report of a run with this `outcome`, and returns the command's.
+    /// Ends the report of a run with this `outcome`. Returns the command's exit status.
     pub fn finish(mut self, outcome: Result<u8>) -> Result<u8> {
         self.show(table::footer)?;
         let outcome = outcome.and_then(|status| self.check_limits().map(|()| status));
@@ -164,10 +164,10 @@ impl<'a> Report<'a> {
                 .context("cannot write the --out_json file")?;
         }
         if self.run.flags.json {
-            let complaints = String::from_utf8_lossy(&self.complaints);
+            let diagnostics = String::from_utf8_lossy(&self.diagnostics);
             let error = match &outcome {
                 Ok(0 | INTERRUPTED) => None,
-                Ok(_) => Some(complaints.trim().trim_start_matches("error: ").into()),
+                Ok(_) => Some(diagnostics.trim().trim_start_matches("error: ").into()),
                 Err(error) => Some(format!("{error:#}")),
             };
             let interrupted = matches!(outcome, Ok(INTERRUPTED));
@@ -214,7 +214,7 @@ impl<'a> Report<'a> {
     /// Shows a guest's diagnostics, and keeps them for the `error` of the JSON document.
     pub fn relay_stderr(&mut self, bytes: &[u8]) {
         self.clear_progress();
-        self.complaints.extend(bytes);
+        self.diagnostics.extend(bytes);
         stderr::write(bytes);
     }
 
@@ -233,7 +233,7 @@ impl<'a> Report<'a> {
     }
 }
 
-/// Our clock does not depend on the frequency, but the results do.
+/// The guest's clock does not depend on the processor's frequency, but the results do.
 fn frequency_warning(governor: Option<&str>, silenced: bool) -> Option<String> {
     let governor =
         governor.map(str::trim).filter(|&governor| !silenced && governor != "performance")?;

@@ -17,7 +17,7 @@ pub struct GuestInfo {
     pub summary: String,
 }
 
-/// What is known about a run.
+/// A run, as far as it has come.
 pub struct Run<'a> {
     pub flags: &'a Flags,
     pub settings: Settings,

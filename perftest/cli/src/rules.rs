@@ -1,5 +1,5 @@
-//! From flags to the settings in effect. A default gives way to the other flags; what the user has
-//! said never does, and is refused if it cannot hold.
+//! From flags to the settings in effect. Defaults adapt to the other flags. A value that the user
+//! has given is never changed: if it cannot be used, the command is refused.
 
 use anyhow::{Result, bail};
 use perftest::{AtomicKind, EXACT_SAMPLES, Kind, MAX_SIZE, Role, Settings, Transport, Verb};
@@ -210,7 +210,7 @@ fn active_port(description: &Description, number: u8) -> Result<&PortAttr> {
     Ok(port)
 }
 
-/// Returns the MTU.
+/// Checks the flags of the path against the port, and returns the MTU.
 fn settle_path(flags: &Flags, device: &DeviceAttr, port: &PortAttr) -> Result<u32> {
     let (name, most) = (device.name(), port.active_mtu.bytes());
     if let Some(index) = flags.gid_index.filter(|&index| u32::from(index) >= port.gid_table_len) {
@@ -260,7 +260,7 @@ fn settle_size(
     })
 }
 
-/// perftest, too, sends inline by default only on devices that it knows to gain by it.
+/// Like perftest, it sends inline by default only on devices that are known to be faster so.
 fn default_inline(kind: Kind, verb: Verb, transport: Transport, target: &Target<'_>) -> u32 {
     match (verb, transport) {
         _ if kind != Kind::Latency
@@ -322,7 +322,7 @@ fn settle_queues(settings: &mut Settings, flags: &Flags, device: &DeviceAttr) ->
     (settings.tx_depth, settings.cq_moderation) = (tx, flags.cq_mod.unwrap_or(usual));
 
     if verb == Verb::Send {
-        // UC and UD drop what finds no receive, so receives must outlast two send queues' worth.
+        // UC and UD drop what finds no receive, so twice the send depth must be posted.
         let lossy = kind == Kind::Bandwidth && transport != Transport::Rc;
         let (sharing, queues) = if use_srq { (qps, 1) } else { (1, qps) };
         let least = sharing * if lossy { messages.min(2 * tx) } else { 1 };

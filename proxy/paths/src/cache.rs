@@ -24,10 +24,10 @@ pub struct PortAddress {
     pub gid: Ipv6Addr,
 }
 
-/// One thing that a cache knows.
+/// An entry of a path cache.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CacheEntry {
-    /// The way from a local port to another.
+    /// The path from a local port to another port.
     Path {
         /// The local port, from 1.
         port: u8,
@@ -42,7 +42,7 @@ pub enum CacheEntry {
     Host(String, Ipv6Addr),
 }
 
-/// Paths by LID and by GID, and GIDs by name. Of two entries for one key, the first holds.
+/// Paths by LID and by GID, and GIDs by name. Of two entries for one key, the first is kept.
 #[derive(Debug, Default)]
 pub struct PathCache {
     paths: BTreeMap<(u8, u16), Destination>,
@@ -53,7 +53,7 @@ pub struct PathCache {
 /// A GID, and the codes of the path to it.
 type Destination = (Ipv6Addr, Option<[u8; 3]>);
 
-/// One spelling for all the ways to write a name or an address.
+/// Normalises a name or an IP address, so that all its spellings find one entry.
 fn key_of(host: &str) -> String {
     host.parse::<IpAddr>().map_or_else(|_| host.to_ascii_lowercase(), |ip| ip.to_string())
 }

@@ -1,4 +1,4 @@
-//! `univerbs resolve`.
+//! `univerbs resolve`: looks a path up in ibacm's files, with no guest.
 
 use std::io::{self, Write};
 use std::net::Ipv6Addr;

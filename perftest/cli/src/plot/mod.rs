@@ -1,4 +1,4 @@
-//! `univerbs plot`.
+//! `univerbs plot`: `series` reads saved results, and `chart` draws them.
 
 mod chart;
 mod series;

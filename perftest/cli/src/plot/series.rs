@@ -122,7 +122,7 @@ impl Columns {
     /// `heading` is in lower case.
     fn of(heading: &str) -> Result<Self> {
         ensure!(!heading.contains("[cycles]"), "its times are in cycles: save it without -C");
-        // These words begin or end a name of two, and so are no column of their own.
+        // These words belong to two-word column names, such as "BW peak" and "99% percentile".
         let is_name =
             |word: &&str| !["bw", "average"].contains(word) && !word.starts_with("percentile");
         let names: Vec<_> = heading.split_whitespace().filter(is_name).collect();
