@@ -69,6 +69,8 @@ pub struct Queues {
     pub counters: Counters,
     pub tap: Option<Tap>,
     qkey: u32,
+    /// The longest frame that is sent over UD. Frames of up to the port's MTU are received.
+    link_mtu: Mtu,
     sends: CompletionQueue,
     receives: CompletionQueue,
     /// Only in connected mode.
@@ -106,6 +108,7 @@ impl Queues {
             counters,
             tap,
             qkey: config.qkey,
+            link_mtu: config.broadcast_mtu.min(port.attr.active_mtu).max(Mtu::B256),
             sends,
             receives,
             srq,
@@ -126,12 +129,12 @@ impl Queues {
         hardware: HardwareAddress,
         address: AddressAttr,
     ) -> Result<Destination> {
-        let mtu = self.port.mtu_to(&address).bytes() as usize - HEADER_BYTES;
+        let mtu = self.port.mtu_to(&address).min(self.link_mtu).bytes() as usize - HEADER_BYTES;
         Ok(Destination { hardware, address, ah: self.pd.create_ah(&address)?, mtu })
     }
 
     fn datagram_mtu(&self) -> usize {
-        self.port.attr.active_mtu.bytes() as usize - HEADER_BYTES
+        self.link_mtu.bytes() as usize - HEADER_BYTES
     }
 
     /// The interface's IP MTU.

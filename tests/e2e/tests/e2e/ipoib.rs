@@ -32,7 +32,7 @@ on_both_devices! {
                 assert_eq!(counts, [2, echoes, 1], "{client}");
                 let both_connect = [server_mode, client_mode] == ["connected"; 2];
                 assert_eq!(frames_over_rc(&client) > 0, both_connect, "{client}");
-                // With an MTU of 65,520 a MiB is 17 frames; over UD it would be 259.
+                // With an MTU of 65,520 a MiB is 17 frames; over UD it would be over 500.
                 assert!(frames_over_rc(&client) < 100 * mebibytes, "{client}");
             }
             server.signal(Signal::INT);
@@ -44,6 +44,13 @@ on_both_devices! {
 #[test]
 fn a_late_neighbour_is_found_and_two_floods_pass_each_other() {
     univerbs!("run @ipoib-probe -d soft0 --guest process").success();
+}
+
+/// Each line has the IP MTU of datagram mode, and the longest frame with its 4-byte header.
+#[test]
+fn datagrams_keep_to_the_mtu_of_the_broadcast_group() {
+    let printed = univerbs!("run @ipoib-probe -d soft0 --guest process -- mtu").success().stdout;
+    assert_eq!(printed, "2044 2048\n508 512\n4092 4096\n");
 }
 
 #[test]
