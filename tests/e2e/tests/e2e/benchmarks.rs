@@ -1,5 +1,7 @@
 //! Verified traffic, and the report.
 
+use std::time::{Duration, Instant};
+
 use harness::*;
 use rustix::process::Signal;
 
@@ -120,8 +122,37 @@ fn a_timed_latency_run_has_the_whole_distribution() {
     let figures = ["t_min_us", "t_typical_us", "t_p99_us", "t_p999_us", "t_max_us"]
         .map(|name| column(&result, name)[0]);
     assert!(figures[0] > 0.0 && figures.is_sorted(), "{result}");
-    let seconds = column(&result, "t_avg_us")[0] * 2e-6 * column(&result, "iterations")[0];
-    assert!(seconds <= column(&result, "seconds")[0] * 1.01, "{result}");
+}
+
+/// The samples of a run follow each other without a gap. So they add up to at least a stall that the
+/// test causes in the device, and to at most the time that the command took. A slow machine cannot
+/// break either bound. On a quick one the stall is nearly all of the run, and a factor of two shows.
+#[test]
+fn latencies_add_up_to_between_a_known_stall_and_the_whole_run() {
+    const STALL: Duration = Duration::from_millis(400);
+    for (verb, trips) in [("write", 2.0), ("send", 2.0), ("read", 1.0), ("atomic", 1.0)] {
+        let (spy, command) = (Spy::default(), &mut command(&format!("lat {verb} -n 100000000")));
+        command.args(["--guest", "process", "--json", "--proxy", &spy.socket]);
+        let (began, running) = (Instant::now(), spawn(command));
+        let wait_for_sends =
+            |count| eventually("there is traffic", || spy.record().sends.len() > count);
+        wait_for_sends(10);
+        // The device takes this lock in every post.
+        let record = spy.record();
+        let sends = record.sends.len();
+        std::thread::sleep(STALL);
+        drop(record);
+        wait_for_sends(sends + 10);
+        running.signal(Signal::INT);
+        let result = running.finish().fails(130, "").json();
+
+        let sum = column(&result, "t_avg_us")[0] / 1e6 * trips * column(&result, "iterations")[0];
+        let window = column(&result, "seconds")[0];
+        // The guest's clock is calibrated to 0.25%.
+        let chain =
+            [STALL.as_secs_f64() * 0.99, sum, window * 1.001, began.elapsed().as_secs_f64() * 1.01];
+        assert!(chain.is_sorted(), "{chain:?} in {result}");
+    }
 }
 
 #[test]
