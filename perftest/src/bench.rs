@@ -6,7 +6,7 @@ use core::time::Duration;
 
 use kernel_verbs::cm::Terms;
 use kernel_verbs::time::ticks_per_second;
-use kernel_verbs::{Context, DeviceFeatures, LinkLayer, Port};
+use kernel_verbs::{Context, DeviceFeatures, Port};
 
 use crate::control::ControlChannel;
 use crate::endpoint::{Endpoint, EndpointBuilder};
@@ -77,7 +77,6 @@ impl Bench<'_> {
     }
 
     fn connect(&mut self, port: &Port) -> Result<Vec<Endpoint>> {
-        let uses_gid = self.settings.has_gid_index || port.grh_required;
         let rdma_cm = self
             .settings
             .rdma_cm
@@ -93,9 +92,13 @@ impl Bench<'_> {
             let channel = rdma_cm
                 .as_ref()
                 .map_or_else(ControlChannel::over_tcp, ControlChannel::over_rdma_cm)?;
-            self.peer = Some(Peer::handshake(channel, &mut self.settings, uses_gid)?);
+            self.peer = Some(Peer::handshake(channel, &mut self.settings, port)?);
             self.check_peer()?;
         }
+        let uses_gid = match &self.peer {
+            Some(peer) => peer.uses_gid,
+            None => self.settings.has_gid_index || port.grh_required,
+        };
         let settings = &self.settings;
         let new_end = |client| {
             EndpointBuilder::new(&self.context, port, settings, client, self.pattern.as_ref())
@@ -109,7 +112,9 @@ impl Bench<'_> {
                 }
             }
         }
+        self.fit_inline_size(&ends)?;
 
+        let settings = &self.settings;
         let ours: Vec<_> = ends.iter().map(EndpointBuilder::keys).collect();
 
         let exchange_all = |peer: &Peer| {
@@ -127,7 +132,10 @@ impl Bench<'_> {
         if settings.is_isolated {
             fail!("{ISOLATED_DEVICE}");
         }
-        let ends = ends.into_iter().zip(&theirs).map(|(end, theirs)| end.connect(settings, theirs));
+        let ends = ends
+            .into_iter()
+            .zip(&theirs)
+            .map(|(end, theirs)| end.connect(settings, theirs, uses_gid));
         let ends = ends.collect::<Result<Vec<_>>>()?;
         if let Some(peer) = &self.peer {
             if settings.verb == Verb::Send {
@@ -174,6 +182,21 @@ impl Bench<'_> {
             }
         }
         barrier()
+    }
+
+    /// Lowers a default inline size to what the QPs of `ends` got. One that the user gave must fit.
+    fn fit_inline_size(&mut self, ends: &[EndpointBuilder]) -> Result<()> {
+        let wanted = self.settings.inline_size;
+        let room = ends.iter().map(EndpointBuilder::inline_room).fold(wanted, u32::min);
+        if room < wanted {
+            if self.settings.has_inline_size {
+                let device = self.context.device().name();
+                fail!("-I {wanted} is over the {room} inline bytes that {device} takes");
+            }
+            self.settings.inline_size = room;
+            self.report([Record::InlineSize(room)]);
+        }
+        Ok(())
     }
 
     fn check_peer(&mut self) -> Result<()> {

@@ -2,6 +2,7 @@
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
+use core::cell::Cell;
 use core::net::Ipv6Addr;
 
 use kernel_verbs::cm::Channel;
@@ -71,6 +72,8 @@ pub(crate) struct EndpointBuilder {
     port: Port,
     access: Access,
     capacity: QpCapacity,
+    /// The inline bytes that the QPs so far take, up to the number in `capacity`.
+    inline_room: Cell<u32>,
     /// Each QP's local area, and the one that it exposes.
     areas: Vec<(Area, Area)>,
     pending: Vec<(NewQp, Key)>,
@@ -168,17 +171,40 @@ impl EndpointBuilder {
             port: *port,
             access,
             capacity,
+            inline_room: settings.inline_size.into(),
             areas: local.into_iter().zip(exposed).collect(),
             pending,
         })
     }
 
+    /// Verbs have no query for the most inline bytes. So if the device refuses the QP, this searches
+    /// for the largest number that it takes.
     fn create_qp<T: transport::Transport>(
         &self,
     ) -> kernel_verbs::Result<QueuePair<T, state::Reset>> {
-        let mut config = QpConfig::new(&self.end.cq);
-        (config.srq, config.capacity) = (self.end.srq.as_ref(), self.capacity);
-        self.pd.create_qp(&config)
+        let create = |max_inline_data| {
+            let mut config = QpConfig::new(&self.end.cq);
+            config.srq = self.end.srq.as_ref();
+            config.capacity = QpCapacity { max_inline_data, ..self.capacity };
+            self.pd.create_qp(&config)
+        };
+        let wanted = self.inline_room.get();
+        let qp = match create(wanted) {
+            Err(error) if wanted > 0 && error.errno() == Some(Errno::EINVAL) => {
+                let sizes: Vec<_> = (0..wanted).collect();
+                let taken = sizes.partition_point(|&size| create(size).is_ok());
+                let &most = sizes[..taken].last().ok_or(error)?;
+                self.inline_room.set(most);
+                create(most)?
+            }
+            outcome => outcome?,
+        };
+        self.inline_room.update(|room| room.min(qp.capacity().max_inline_data));
+        Ok(qp)
+    }
+
+    pub fn inline_room(&self) -> u32 {
+        self.inline_room.get()
     }
 
     pub fn new_qp<T: transport::Connected>(&self) -> kernel_verbs::Result<QueuePair<T, Init>> {
@@ -232,14 +258,14 @@ impl EndpointBuilder {
         self.pending.iter().map(|qp| qp.1).collect()
     }
 
-    pub fn connect(self, settings: &Settings, peers: &[Key]) -> Result<Endpoint> {
+    pub fn connect(self, settings: &Settings, peers: &[Key], uses_gid: bool) -> Result<Endpoint> {
         let Self { mut end, pd, ref port, areas, pending, .. } = self;
         let most_reads = pd.context().device().max_qp_init_rd_atom.min(u8::MAX.into());
         for (((qp, ours), (local, exposed)), &theirs) in pending.into_iter().zip(areas).zip(peers) {
             let (gid, lid) =
                 if settings.multicast { group(!end.is_client) } else { (theirs.gid, theirs.lid) };
             let mut address = port.address_of(lid, gid);
-            address.is_global |= u8::from(settings.has_gid_index);
+            address.is_global |= u8::from(uses_gid);
             address.traffic_class = settings.traffic_class;
             if settings.has_sl {
                 address.sl = settings.sl;

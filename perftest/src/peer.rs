@@ -6,7 +6,7 @@ use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
 use kernel_verbs::time::Instant;
-use kernel_verbs::{Error, Mtu, stop_requested};
+use kernel_verbs::{Error, LinkLayer, Mtu, Port, stop_requested};
 use zerocopy::IntoBytes;
 
 use crate::control::{ControlChannel, LONGEST_RECORD};
@@ -27,7 +27,10 @@ pub struct Peer {
     channel: ControlChannel,
     /// Whether it is stock perftest.
     pub is_stock: bool,
-    with_gid: bool,
+    /// Whether keys have GIDs, and packets a GRH.
+    pub(crate) uses_gid: bool,
+    /// The port requires a GRH on InfiniBand. Stock perftest sends one there only with `-x`.
+    stock_needs_x: bool,
     /// The traffic has begun, so the peer may take any time to reach its next step.
     pub(crate) is_running: bool,
 }
@@ -47,9 +50,11 @@ impl Peer {
     pub(crate) fn handshake(
         channel: ControlChannel,
         settings: &mut Settings,
-        with_gid: bool,
+        port: &Port,
     ) -> Result<Self> {
-        let mut peer = Self { channel, is_stock: true, with_gid, is_running: false };
+        let uses_gid = settings.has_gid_index || port.grh_required;
+        let stock_needs_x = port.grh_required && port.attr.link_layer == LinkLayer::INFINIBAND;
+        let mut peer = Self { channel, stock_needs_x, is_stock: true, uses_gid, is_running: false };
         let version = peer.exchange(*VERSION)?;
         peer.is_stock = version != *VERSION;
         let number = version
@@ -76,14 +81,17 @@ impl Peer {
             theirs => settings.mtu = settings.mtu.min(theirs),
         }
         if !peer.is_stock {
-            peer.compare_settings(settings)?;
+            peer.compare_settings(settings, port.grh_required)?;
         }
         Ok(peer)
     }
 
-    fn compare_settings(&self, settings: &Settings) -> Result<()> {
+    /// Fails unless the peer, which is univerbs too, has the same settings. If either port requires a
+    /// GRH, both ends use GIDs from now on.
+    fn compare_settings(&mut self, settings: &Settings, grh_required: bool) -> Result<()> {
         let Settings { kind, verb, transport, atomic, qps, iterations, duration, margin, .. } =
             *settings;
+        const GIDS: &str = "the use of GIDs (-x)";
         let switch = |on: bool| String::from(if on { "on" } else { "off" });
         let values = [
             ("the test", kind.to_string()),
@@ -100,7 +108,7 @@ impl Peer {
             ("the atomic type (-A)", atomic.to_string()),
             ("-b", switch(settings.bidirectional)),
             ("-g", switch(settings.multicast)),
-            ("the use of GIDs (-x)", switch(self.with_gid)),
+            (GIDS, switch(self.uses_gid)),
             ("--pkey_index", settings.pkey_index.to_string()),
             ("--reversed", switch(settings.reversed)),
             ("--run_infinitely", switch(settings.endless)),
@@ -108,10 +116,20 @@ impl Peer {
             ("--verify", switch(settings.verify)),
         ];
         let mut record = [0; LONGEST_RECORD];
-        let text: String = values.iter().map(|(_, value)| format!("{value}\n")).collect();
+        let mut text: String = values.iter().map(|(_, value)| format!("{value}\n")).collect();
+        text += &format!("{}\n", switch(grh_required));
         record[..text.len()].copy_from_slice(text.as_bytes());
         let theirs = self.exchange(record)?;
-        let differences: Vec<_> = (values.iter().zip(theirs.split(|&byte| byte == b'\n')))
+        let theirs = theirs.split(|&byte| byte == b'\n');
+        let needs_gids = match theirs.clone().nth(values.len()) {
+            Some(b"on") => true,
+            Some(b"off") => grh_required,
+            // Version 0.1.0 sends no such line, and uses GIDs on InfiniBand only with -x.
+            _ => false,
+        };
+        self.uses_gid |= needs_gids;
+        let differences: Vec<_> = (values.iter().zip(theirs))
+            .filter(|((name, _), _)| !(needs_gids && *name == GIDS))
             .filter(|((_, ours), theirs)| ours.as_bytes() != *theirs)
             .map(|((name, ours), theirs)| {
                 format!("{name} is {ours} here and {} there", theirs.escape_ascii())
@@ -156,16 +174,23 @@ impl Peer {
         Ok(())
     }
 
+    fn advice(&self) -> &'static str {
+        if self.is_stock && self.stock_needs_x {
+            "give both ends the same flags, and the stock end -x, since this port requires a GRH"
+        } else {
+            "give both ends the same flags"
+        }
+    }
+
     /// Fails with advice, after an error on the channel or, without one, after the peer has closed it.
     fn explain(&self, error: Option<Error>) -> Result<()> {
         let phase = if self.is_running { "before the run had ended" } else { "during set-up" };
+        let advice = self.advice();
         match error {
-            None => fail!(
-                "the peer closed the connection {phase}: see its output, and give both ends the same flags"
-            ),
-            Some(Error::TimedOut) => fail!(
-                "the peer has said nothing for {SETUP_TIMEOUT:?}: give both ends the same flags"
-            ),
+            None => fail!("the peer closed the connection {phase}: see its output, and {advice}"),
+            Some(Error::TimedOut) => {
+                fail!("the peer has said nothing for {SETUP_TIMEOUT:?}: {advice}")
+            }
             Some(error @ Error::Verb { .. }) => {
                 fail!("the peer closed the connection {phase} ({error})")
             }
@@ -178,13 +203,14 @@ impl Peer {
             let mut record = BinaryKey::from(*ours);
             return self.exchange_in_place(record.as_mut_bytes()).map(|()| record.into());
         }
-        let mut record = ours.encode(self.with_gid);
+        let mut record = ours.encode(self.uses_gid);
         self.exchange_in_place(&mut record)?;
         match Key::decode(&record) {
             Some(key) => Ok(key),
             None => fail!(
-                "the peer sent \"{}\" in place of its address: give both ends the same flags",
-                record.escape_ascii()
+                "the peer sent \"{}\" in place of its address: {}",
+                record.escape_ascii(),
+                self.advice()
             ),
         }
     }

@@ -135,6 +135,8 @@ records! {
     7 Bandwidth(BandwidthRow),
     /// The connection manager listens for the client.
     8 Listening(()),
+    /// The device takes only this many inline bytes, which is less than the default.
+    9 InlineSize(u32),
 }
 
 #[cfg(test)]

@@ -129,7 +129,9 @@ pub struct Settings {
     pub has_mtu: bool,
     /// The peer is elsewhere, and the device is a soft0 that only this guest uses.
     pub is_isolated: bool,
-    pub reserved: [u8; 3],
+    /// Without it, the device may lower the inline size.
+    pub has_inline_size: bool,
+    pub reserved: [u8; 2],
 }
 
 impl Settings {

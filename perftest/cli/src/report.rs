@@ -120,6 +120,7 @@ impl<'a> Report<'a> {
                 });
             }
             Record::Listening(()) => self.announce_server(),
+            Record::InlineSize(bytes) => self.run.settings.inline_size = bytes,
             Record::Sample(seconds) => self.samples.push(seconds),
             Record::Latency(row) => self.add(Figures::Latency(row))?,
             Record::Bandwidth(row) => self.add(Figures::Bandwidth(row))?,

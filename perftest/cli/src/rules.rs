@@ -110,7 +110,8 @@ pub fn settle(kind: Kind, flags: &Flags, target: &Target<'_>) -> Result<Settings
         awaits_server: flags.host.is_none(),
         has_mtu: flags.mtu.is_some(),
         is_isolated: has_remote_peer && target.is_soft && !target.is_shared,
-        reserved: [0; 3],
+        has_inline_size: flags.inline_size.is_some(),
+        reserved: [0; 2],
     };
     settle_queues(&mut settings, flags, device)?;
     settle_rate(&mut settings, flags, target)?;
@@ -228,6 +229,7 @@ fn settle_path(flags: &Flags, device: &DeviceAttr, port: &PortAttr) -> Result<u3
         && port.link_layer == LinkLayer::INFINIBAND
         && flags.gid_index.is_none()
         && !flags.mcg
+        && !device.features.contains(DeviceFeatures::GRH_REQUIRED)
     {
         refuse!("--tclass is a field of the GRH, which InfiniBand sends only with -x");
     }
