@@ -113,7 +113,7 @@ pub fn settle(kind: Kind, flags: &Flags, target: &Target<'_>) -> Result<Settings
         has_inline_size: flags.inline_size.is_some(),
         reserved: [0; 2],
     };
-    settle_queues(&mut settings, flags, device)?;
+    settle_queues(&mut settings, flags, description)?;
     settle_rate(&mut settings, flags, target)?;
     Ok(settings)
 }
@@ -291,7 +291,8 @@ fn settle_reads(verb: Verb, flags: &Flags, device: &DeviceAttr) -> Result<u8> {
     })
 }
 
-fn settle_queues(settings: &mut Settings, flags: &Flags, device: &DeviceAttr) -> Result<()> {
+fn settle_queues(settings: &mut Settings, flags: &Flags, description: &Description) -> Result<()> {
+    let device = &description.device;
     let Settings { kind, verb, transport, iterations, qps, post_list: list, use_srq, .. } =
         *settings;
     let messages = if iterations == 0 { u32::MAX } else { iterations as u32 };
@@ -302,7 +303,7 @@ fn settle_queues(settings: &mut Settings, flags: &Flags, device: &DeviceAttr) ->
     let tx = flags.tx_depth.unwrap_or(if kind == Kind::Latency {
         1
     } else {
-        messages.min(128).max(list).max(moderation)
+        messages.min(128).min(device.max_qp_wr).max(list).max(moderation)
     });
     if list > tx {
         refuse!("-l {list} is over the send depth, -t {tx}");
@@ -329,8 +330,8 @@ fn settle_queues(settings: &mut Settings, flags: &Flags, device: &DeviceAttr) ->
         let (sharing, queues) = if use_srq { (qps, 1) } else { (1, qps) };
         let least = sharing * if lossy { messages.min(2 * tx) } else { 1 };
         let usual = if lossy { (16000 / queues).max(512) } else { 512 };
-        settings.rx_depth =
-            flags.rx_depth.unwrap_or(usual.min(messages.saturating_mul(sharing)).max(least));
+        let usual = usual.min(messages.saturating_mul(sharing)).min(device.max_qp_wr);
+        settings.rx_depth = flags.rx_depth.unwrap_or(usual.max(least));
         if settings.rx_depth < least {
             let reason = if lossy {
                 format!("{transport} would lose messages")
@@ -341,28 +342,38 @@ fn settle_queues(settings: &mut Settings, flags: &Flags, device: &DeviceAttr) ->
         }
     }
 
-    let ends = if flags.server || flags.host.is_some() || flags.guests == Some(2) { 1 } else { 2 };
-    let receives = u64::from(settings.rx_depth) * if use_srq { 1 } else { u64::from(qps) };
-    let limits = [
-        ("the send depth (-t)", u64::from(tx), device.max_qp_wr),
-        (
-            "the receive depth (-r)",
-            settings.rx_depth.into(),
-            if use_srq { device.max_srq_wr } else { device.max_qp_wr },
-        ),
-        ("the number of QPs (-q)", u64::from(qps) * ends, device.max_qp),
-        (
-            "the completion queue (-q, -t, -Q, -r)",
-            u64::from(qps * tx.div_ceil(settings.cq_moderation)) + receives,
-            device.max_cqe,
-        ),
-    ];
-    match limits.iter().find(|(_, wanted, most)| *wanted > u64::from(*most)) {
-        Some((what, wanted, most)) => {
-            refuse!("{what} comes to {wanted}, and {} allows {most}", device.name())
+    check_limits(settings, flags, description)
+}
+
+/// Refuses a run that the device, or the quotas of a proxy service, cannot hold.
+fn check_limits(settings: &Settings, flags: &Flags, description: &Description) -> Result<()> {
+    let device = &description.device;
+    let check = |what: &str, wanted: u64, field: &str, most: u64| -> Result<()> {
+        match description.quota_flag(field) {
+            _ if wanted <= most => Ok(()),
+            Some(flag) => refuse!("{what} comes to {wanted}, and the proxy's {flag} allows {most}"),
+            None => refuse!("{what} comes to {wanted}, and {} allows {most}", device.name()),
         }
-        None => Ok(()),
+    };
+    macro_rules! check {
+        ($what:literal, $wanted:expr, $field:ident) => {
+            check($what, $wanted.into(), stringify!($field), device.$field.into())
+        };
     }
+    let is_alone = flags.server || flags.host.is_some() || flags.guests == Some(2);
+    let (qps, rx_depth) = (u64::from(settings.qps), u64::from(settings.rx_depth));
+    check!("the send depth (-t)", settings.tx_depth, max_qp_wr)?;
+    if settings.use_srq {
+        check!("the receive depth (-r)", rx_depth, max_srq_wr)?;
+    } else {
+        check!("the receive depth (-r)", rx_depth, max_qp_wr)?;
+    }
+    check!("the number of QPs (-q)", if is_alone { qps } else { 2 * qps }, max_qp)?;
+    let signalled = qps * u64::from(settings.tx_depth.div_ceil(settings.cq_moderation));
+    let receives = if settings.use_srq { rx_depth } else { qps * rx_depth };
+    check!("the completion queue (-q, -t, -Q, -r)", signalled + receives, max_cqe)?;
+    let region = settings.area_bytes() as u64 * if settings.mr_per_qp { 1 } else { qps };
+    check!("the size of a memory region (-s, -q)", region, max_mr_size)
 }
 
 fn settle_rate(settings: &mut Settings, flags: &Flags, target: &Target<'_>) -> Result<()> {

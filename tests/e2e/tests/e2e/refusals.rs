@@ -53,6 +53,23 @@ fn bad_usage_is_refused_before_qemu_is_needed() {
 }
 
 #[test]
+fn a_limit_that_a_quota_has_set_is_named_by_its_flag() {
+    let service =
+        Service::start("-d soft0 --max-depth 64 --max-objects 100 --max-registered-bytes 8M");
+    let guest = format!("--guest process --proxy {}", service.socket);
+    for (line, cause) in [
+        ("bw write -t 65", "(-t) comes to 65, and the proxy's --max-depth allows 64"),
+        ("lat send -r 66", "(-r) comes to 66, and the proxy's --max-depth allows 64"),
+        ("bw write -q 51", "(-q) comes to 102, and the proxy's --max-objects allows 100"),
+        ("bw write -s 2M -q 5", "the proxy's --max-registered-bytes allows 8388608"),
+    ] {
+        univerbs!("{line} {guest}").fails(2, cause);
+    }
+    let settings = univerbs!("bw send -s 8 --json {guest}").success().json()["settings"].take();
+    assert_eq!([&settings["tx_depth"], &settings["rx_depth"]], [64, 64], "defaults give way");
+}
+
+#[test]
 fn the_help_is_grouped_and_has_examples() {
     for (kind, foreign) in [("lat", "--bidirectional"), ("bw", "--latency_gap")] {
         let help = univerbs!("{kind} --help").success().stdout;
