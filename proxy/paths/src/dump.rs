@@ -60,7 +60,7 @@ impl Dump {
             return false;
         }
         match self.guids.entry(lid) {
-            Entry::Vacant(place) => _ = place.insert(guid),
+            Entry::Vacant(entry) => _ = entry.insert(guid),
             Entry::Occupied(first) => warnings
                 .skip(line, format_args!("LID {lid} belongs to {:#018x} already", first.get())),
         }
@@ -152,7 +152,7 @@ fn add_row(block: &mut Block, line: &str, number: u64, warnings: &mut Warnings) 
         }
     };
     match block.entry(lid) {
-        Entry::Vacant(place) => _ = place.insert((number, codes)),
+        Entry::Vacant(entry) => _ = entry.insert((number, codes)),
         Entry::Occupied(first) => {
             warnings.skip(number, format_args!("line {} has LID {lid} already", first.get().0))
         }
