@@ -2,11 +2,12 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::{Running, eventually, start, univerbs};
+use crate::{Awkward, Running, command, eventually, spawn, univerbs};
 
 /// A proxy service with a socket in a directory of its own.
 pub struct Service {
@@ -20,9 +21,18 @@ pub struct Service {
 impl Service {
     /// Starts one with these flags, and waits until it serves.
     pub fn start(flags: &str) -> Self {
+        Self::with_command(flags, command)
+    }
+
+    /// As [`start`](Self::start), on the awkward provider. There a guest can reach only itself.
+    pub fn on(provider: &Awkward, flags: &str) -> Self {
+        Self::with_command(flags, |line| provider.command(line))
+    }
+
+    fn with_command(flags: &str, command: impl Fn(&str) -> Command) -> Self {
         let directory = TempDir::new().expect("a temporary directory");
         let socket = directory.path().join("proxy").display().to_string();
-        let mut process = start!("proxy --socket {socket} {flags}");
+        let mut process = spawn(&mut command(&format!("proxy --socket {socket} {flags}")));
         process.wait_for("serving");
         Self { process, socket, _directory: directory }
     }
@@ -36,6 +46,7 @@ impl Service {
     /// objects in its device.
     pub fn holdings(&self) -> [u64; 3] {
         eventually("the guests are detached", || self.status()["guests"][0].is_null());
+        eventually("their workers have ended", || self.process.children().is_empty());
         let objects = self.status()["device_objects"].as_u64().expect("a count");
         let process = PathBuf::from(format!("/proc/{}", self.process.id()));
         // The connection that has just asked may still be open.

@@ -27,7 +27,9 @@ mod service;
 mod sharing;
 mod threads;
 mod service_log;
+mod threads;
 mod turns;
+mod workers;
 
 use serde_json::Value;
 
