@@ -7,12 +7,25 @@ use std::thread;
 use harness::*;
 
 use crate::conformance::assert_all_passed;
-use crate::granting;
+use crate::{BENCHMARKS, column, granting};
 
 #[test]
 #[ignore = "needs kvm"]
 fn the_conformance_suite_passes() {
     assert_all_passed(univerbs!("run @conformance-guest {} --accel kvm", granting("soft0")));
+}
+
+/// The provider copies a message this small to the receive's address, as mlx5's does.
+#[test]
+#[ignore = "needs kvm"]
+fn every_benchmark_verifies_its_traffic_on_a_provider_like_mlx5() {
+    let provider = Awkward::new(Awkward::MLX5);
+    for benchmark in BENCHMARKS {
+        let line = format!("{benchmark} -s 8 -n 100 --verify --accel kvm --json");
+        let report = run(&mut provider.command(&line)).success().json();
+        assert!(report["accel"] == "kvm" && report["device"] == Awkward::DEVICE, "{report}");
+        assert_eq!(column(&report, "iterations"), [100.0]);
+    }
 }
 
 #[test]
