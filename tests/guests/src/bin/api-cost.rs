@@ -14,7 +14,7 @@ use kernel_verbs::*;
 
 hermit_app::entry!(main);
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[inline(never)]
 fn ticks(mut round_trip: impl FnMut() -> Result<()>) -> Result<f64> {
@@ -72,7 +72,7 @@ fn main() -> Result<()> {
 
     let mut safely = || {
         qp.post(Request::write(buffer.take().expect("it has come back"), to))?;
-        buffer = cq.wait(PATIENCE)?.check()?.take_buffer();
+        buffer = cq.wait(TIMEOUT)?.check()?.take_buffer();
         Ok(())
     };
     let rawly = || {
@@ -83,7 +83,7 @@ fn main() -> Result<()> {
         unsafe { raw_qp.post_send(&[request]) }?;
         context.wait_until(
             Wake::COMPLETION,
-            PATIENCE,
+            TIMEOUT,
             #[inline(always)]
             || match raw_cq.poll(&mut wc) {
                 Ok(0) => None,
