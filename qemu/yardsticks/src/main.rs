@@ -1,67 +1,121 @@
 //! What `qemu/compare` runs. Each round measures a yardstick and the product one after the other,
-//! and ratios are taken within the round. `bare` shares no code with the product.
+//! and ratios are taken within the round. A round goes through all sections, which spreads the
+//! samples of each in time. `machine`, `bare` and `ring` share no code with the product.
 #![allow(clippy::print_stdout, clippy::print_stderr, reason = "a tool for developers")]
 
 mod bare;
 mod guests;
+mod machine;
 mod programs;
-mod report;
+mod ring;
 mod rxe;
 mod sharing;
+mod sheet;
 mod speed;
+mod spinning;
+mod statistics;
 
 use std::process::Command;
+use std::time::{Duration, Instant};
 
-use clap::Parser;
-use clap::builder::PossibleValuesParser;
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use clap::{Parser, ValueEnum};
 
-use crate::report::Sheet;
+use crate::machine::Guest;
+use crate::sheet::Sheet;
 
-type Section = (&'static str, fn(&mut Sheet));
+const DEFAULT_ROUNDS: u16 = 7;
+const DEFAULT_TIME: Duration = Duration::from_secs(6 * 60);
 
-const SECTIONS: &[Section] = &[
-    ("latency", speed::latency),
-    ("hypercalls", speed::hypercalls),
-    ("bandwidth", speed::bandwidth),
-    ("cores", speed::scarce_cores),
-    ("overheads", speed::overheads),
-    ("fairness", sharing::fairness),
-    ("growth", sharing::growth),
-    ("hermit-os", guests::hermit_os),
-    ("ipoib", guests::ipoib),
-    ("rxe", rxe::against_stock),
+struct Section {
+    name: &'static str,
+    about: &'static str,
+    measure: fn(&mut Sheet),
+}
+
+const fn section(name: &'static str, measure: fn(&mut Sheet), about: &'static str) -> Section {
+    Section { name, about, measure }
+}
+
+const USUAL: &[Section] = &[
+    section("latency", speed::latency, "2 bytes, beside the floor, the bare ring and UCX"),
+    section("rate", speed::rate, "2 bytes, in one guest and in two, beside the bare ring and UCX"),
+    section("host-hca", speed::host_hca, "our own cost on a provider that completes at once"),
+    section("spinning", spinning::measure, "pinned, and beside busy processes"),
+    section("bandwidth", speed::bandwidth, "2 MiB, beside memcpy and UCX"),
+    section("overheads", speed::overheads, "the safe API, idle QPs, start-up and sizes"),
+];
+const FURTHER: &[Section] = &[
+    section("hypercalls", speed::hypercalls, "--data-path hypercall beside the rings"),
+    section("cores", spinning::scarce_cores, "fewer cores than busy threads"),
+    section("fairness", sharing::fairness, "a quiet guest beside one that floods"),
+    section("growth", sharing::growth, "time and memory with many guests and QPs"),
+    section("hermit-os", guests::hermit_os, "Hermit OS beside hermit-app"),
+    section("ipoib", guests::ipoib, "TCP over IPoIB"),
+];
+const IN_THE_LAB: &[Section] = &[
+    section("control-path", rxe::control_path, "registering and connecting, beside native rxe"),
+    section("rxe", rxe::against_stock, "our client beside stock perftest's"),
 ];
 
-/// Measures univerbs beside its yardsticks, under TCG, and prints Markdown tables
+/// Measures univerbs beside its yardsticks, and prints Markdown tables. Keep the machine idle
 #[derive(Parser)]
 #[command(name = "qemu/compare")]
 struct Flags {
-    /// How often each measurement is taken
-    #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u16).range(1..))]
-    rounds: u16,
-    /// What to measure [default: all]
-    #[arg(value_parser = PossibleValuesParser::new(SECTIONS.iter().map(|section| section.0)))]
+    /// How often each measurement is taken [default: 7, or as many as fit in 6 minutes]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: Option<u16>,
+    /// Measure only this kind of guest, in the sections that have both. QEMU runs under TCG
+    #[arg(long, value_enum)]
+    guest: Option<Guest>,
+    /// What to measure. The last two run in the lab [default: from latency to overheads]
+    #[arg(value_name = "SECTION", value_parser = section_names())]
     sections: Vec<String>,
 }
 
+fn section_names() -> PossibleValuesParser {
+    let all = USUAL.iter().chain(FURTHER).chain(IN_THE_LAB);
+    PossibleValuesParser::new(
+        all.map(|section| PossibleValue::new(section.name).help(section.about)),
+    )
+}
+
 fn main() {
-    let Flags { rounds, sections } = Flags::parse();
-    if !harness::in_lab() {
-        harness::build_everything();
+    let flags = Flags::parse();
+    let named = |section: &&Section| flags.sections.iter().any(|name| name == section.name);
+    if harness::in_lab() {
+        return measure(&IN_THE_LAB.iter().filter(named).collect::<Vec<_>>(), &flags);
     }
-    let wanted =
-        |section: &&Section| sections.is_empty() || sections.iter().any(|name| name == section.0);
-    for &(name, measure) in SECTIONS.iter().filter(wanted) {
-        if name == "rxe" && !harness::in_lab() {
-            let mut lab = Command::new(harness::workspace().join("qemu/lab/run"));
-            lab.args(["--timeout", "86400", "env", "UNIVERBS_TESTS_IN_LAB=1"])
-                .arg(std::env::current_exe().unwrap());
-            assert!(lab.args([name, "--rounds", &rounds.to_string()]).status().unwrap().success());
-            continue;
+    harness::build_everything();
+    if flags.sections.is_empty() {
+        return measure(&USUAL.iter().collect::<Vec<_>>(), &flags);
+    }
+    measure(&USUAL.iter().chain(FURTHER).filter(named).collect::<Vec<_>>(), &flags);
+    if IN_THE_LAB.iter().any(|section| named(&section)) {
+        rxe::build_native_program();
+        let mut lab = Command::new(harness::workspace().join("qemu/lab/run"));
+        lab.args(["--timeout", "86400", "env", "UNIVERBS_TESTS_IN_LAB=1"]);
+        lab.arg(std::env::current_exe().unwrap()).args(std::env::args_os().skip(1));
+        assert!(lab.status().unwrap().success());
+    }
+}
+
+fn measure(sections: &[&Section], flags: &Flags) {
+    let guests = flags.guest.as_ref().map_or(Guest::value_variants(), std::slice::from_ref);
+    let mut sheets: Vec<_> = sections.iter().map(|_| Sheet::new(guests)).collect();
+    let began = Instant::now();
+    for round in 1..=flags.rounds.unwrap_or(DEFAULT_ROUNDS).into() {
+        for (section, sheet) in sections.iter().zip(&mut sheets) {
+            eprintln!("{:4} s: round {round}, {}", began.elapsed().as_secs(), section.name);
+            (section.measure)(sheet);
         }
-        let mut sheet = Sheet::default();
-        println!("\n### {name}");
-        (0..rounds).for_each(|_| measure(&mut sheet));
-        sheet.print();
+        if flags.rounds.is_none() && began.elapsed() * (round + 1) / round > DEFAULT_TIME {
+            break;
+        }
+    }
+    let floors: Vec<_> = sheets.iter().flat_map(|sheet| &sheet.floors).copied().collect();
+    for (section, sheet) in sections.iter().zip(&sheets) {
+        println!("\n### {}", section.name);
+        sheet.print(&floors);
     }
 }

@@ -2,29 +2,25 @@
 
 use std::process::Command;
 
-use harness::{eventually, free_port, run, spawn, univerbs};
+use harness::{command, eventually, free_port, run, spawn};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde_json::Value;
 
-/// The first row of a benchmark of ours, under TCG.
+use crate::machine::Guest;
+
+/// The first row of a benchmark of ours.
 pub struct Row(Value);
 
 impl Row {
-    pub fn of(line: &str) -> Self {
+    /// Runs `univerbs LINE`, on soft0 unless the line names a device.
+    pub fn of(guest: Guest, line: &str) -> Self {
         let device = if line.contains(" -d ") { "" } else { "-d soft0" };
-        let accel = if line.contains("--guest process") { "" } else { "--accel tcg" };
-        Self(univerbs!("{line} {device} {accel} --json").success().json()["results"][0].take())
+        Self::of_command(guest, command(&format!("{line} {device}")))
     }
 
-    /// As [`of`](Self::of), with the launcher and its guests at the lowest priority.
-    pub fn of_humble(line: &str) -> Self {
-        let mut humble = Command::new("chrt");
-        humble
-            .args(["--idle", "0"])
-            .arg(harness::binary())
-            .args(line.split(' '))
-            .args(["--accel", "tcg", "--json"]);
-        Self(run(&mut humble).success().json()["results"][0].take())
+    pub fn of_command(guest: Guest, mut command: Command) -> Self {
+        command.args(guest.flags().split(' ')).arg("--json");
+        Self(run(&mut command).success().json()["results"][0].take())
     }
 
     pub fn get(&self, field: &str) -> f64 {
@@ -32,22 +28,23 @@ impl Row {
     }
 }
 
-pub fn typical(line: &str) -> f64 {
-    Row::of(line).get("t_typical_us")
+pub fn typical(guest: Guest, line: &str) -> f64 {
+    Row::of(guest, line).get("t_typical_us")
 }
 
-pub fn message_rate(line: &str) -> f64 {
-    Row::of(line).get("msg_rate_mpps")
+pub fn message_rate(guest: Guest, line: &str) -> f64 {
+    Row::of(guest, line).get("msg_rate_mpps")
 }
 
-/// Runs `measure`, and all that it starts, on one core.
-pub fn on_one_core<T>(measure: impl FnOnce() -> T) -> T {
+/// Runs `work`, and all that it starts, on the `index`th of the cores that this program may use.
+pub fn on_core<T>(index: usize, work: impl FnOnce() -> T) -> T {
     let (all, mut one) = (sched_getaffinity(None).unwrap(), CpuSet::new());
-    one.set((0..).find(|&core| all.is_set(core)).unwrap());
+    let core = (0..CpuSet::MAX_CPU).filter(|&core| all.is_set(core)).nth(index);
+    one.set(core.expect("the yardsticks need two cores"));
     sched_setaffinity(None, &one).unwrap();
-    let measured = measure();
+    let outcome = work();
     sched_setaffinity(None, &all).unwrap();
-    measured
+    outcome
 }
 
 /// Runs `client` against the server that `program` starts with these flags, on a free port.

@@ -4,9 +4,10 @@ use std::time::Instant;
 
 use harness::{Running, Service, eventually, start};
 
+use crate::machine::Guest::Qemu;
 use crate::programs::Row;
-use crate::report::Sheet;
-use crate::report::Target::AtMost;
+use crate::sheet::Sheet;
+use crate::sheet::Target::AtMost;
 
 /// The proxy's resident memory without the guests' RAM, in MiB.
 fn resident(service: &Service) -> f64 {
@@ -31,8 +32,10 @@ pub fn fairness(sheet: &mut Sheet) {
     ] {
         let service = Service::start("-d soft0");
         let _flooder = start_traffic(&service, &format!("bw write {flags}"));
-        let quiet =
-            Row::of(&format!("lat read -n 3000 --latency_gap 100 --proxy {}", service.socket));
+        let quiet = Row::of(
+            Qemu,
+            &format!("lat read -n 3000 --latency_gap 100 --proxy {}", service.socket),
+        );
         sheet.figure(
             &format!("a quiet `lat read` beside a guest that floods {flood}, µs"),
             quiet.get("t_typical_us"),
