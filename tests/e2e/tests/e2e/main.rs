@@ -27,7 +27,6 @@ mod service;
 mod sharing;
 mod threads;
 mod service_log;
-mod threads;
 mod turns;
 mod workers;
 
