@@ -168,17 +168,21 @@ fn an_address_of_another_device_leads_nowhere_on_rxe() {
 fn stock_udaddy_and_ucmatose_on_rxe_in_both_roles() {
     let ours = "run @cm-probe -d rxe0 --guest process --cm-listen 192.0.2.1 --cm-connect 192.0.2.1";
     for program in ["udaddy", "ucmatose"] {
+        // The port of udaddy is fixed, and its `-p` is the port space.
+        let next_port = || if program == "udaddy" { 7174 } else { free_port() };
         let stock = |flag: &str, port: u16| {
-            spawn(Command::new(program).args([flag, "192.0.2.1", "-p", &port.to_string()]))
+            let port_flags =
+                ["-p".into(), port.to_string()].into_iter().filter(|_| program != "udaddy");
+            spawn(Command::new(program).args([flag, "192.0.2.1"]).args(port_flags))
         };
-        let port = free_port();
+        let port = next_port();
         let mut server = start!("{ours} -- {program} server 192.0.2.1 {port}");
         server.wait_for("listening");
         let client = stock("-s", port).finish().success();
         assert!(client.stdout.contains("data transfers complete"), "{client}");
         server.finish().success();
 
-        let port = free_port();
+        let port = next_port();
         let server = stock("-b", port);
         wait_for_listener(port);
         univerbs!("{ours} -- {program} client 192.0.2.1 {port}").success();
