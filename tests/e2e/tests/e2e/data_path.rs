@@ -57,7 +57,7 @@ fn addresses_follow_the_ports_demand_for_a_grh_and_the_senders_header() {
     univerbs!("run @verbs-probe -d soft0 --guest process -- addresses").success();
 }
 
-fn processor_ticks(process: u32) -> u64 {
+pub fn processor_ticks(process: u32) -> u64 {
     let stat = fs::read_to_string(format!("/proc/{process}/stat")).unwrap();
     stat.rsplit(") ")
         .next()

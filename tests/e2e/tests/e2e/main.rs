@@ -5,6 +5,7 @@ mod benchmarks;
 mod boundary;
 mod conformance;
 mod data_path;
+mod events;
 mod examples;
 mod failures;
 mod flags;
