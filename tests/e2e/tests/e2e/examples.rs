@@ -10,7 +10,6 @@ on_both_devices! {
         for (example, arguments, output) in [
             ("hello", "world", "Hello, world\n"),
             ("ping-pong", "", "the message made 100 trips\n"),
-            ("key-value", "7 40 41 x", "7: 49\n40: 1600\n41: not found\nx: not found\n"),
             ("async-echo", "one two", "ONE\nTWO\n"),
         ] {
             assert_eq!(univerbs!("run @{example} -d {device} --guest {guest} -- {arguments}").success().stdout, output);

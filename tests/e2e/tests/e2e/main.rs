@@ -14,6 +14,7 @@ mod hermit_os;
 mod installation;
 mod ipoib;
 mod job_control;
+mod key_value;
 mod kvm;
 mod misbehaviour;
 mod newer_qemu;
@@ -25,9 +26,9 @@ mod refusals;
 mod released;
 mod runtime;
 mod service;
+mod service_log;
 mod sharing;
 mod threads;
-mod service_log;
 mod turns;
 mod workers;
 
