@@ -17,7 +17,7 @@ use crate::in_use::InUse;
 use crate::link::Link;
 use crate::mutex::Mutex;
 use crate::readiness::ContextEvents;
-use crate::request_id::IndexPool;
+use crate::request_id::SharedQueueIds;
 use crate::submit::Rings;
 use crate::wait::{Wait, Wake};
 
@@ -32,7 +32,7 @@ pub(crate) struct State {
     pub events: ContextEvents,
     rings: Arc<Rings>,
     in_use: InUse,
-    srq_indices: Mutex<IndexPool>,
+    srq_ids: Mutex<SharedQueueIds>,
     /// Events name a QP by its handle, and users by its number.
     qp_numbers: Mutex<HashMap<Handle, u32>>,
 }
@@ -49,7 +49,7 @@ impl Context {
             events: ContextEvents::new(link, rings.context),
             rings,
             in_use: InUse::default(),
-            srq_indices: Mutex::default(),
+            srq_ids: Mutex::default(),
             qp_numbers: Mutex::default(),
         };
         state.device = link.call(state.rings.context, &QueryDevice {})?;
@@ -114,8 +114,8 @@ impl Context {
         &self.0.in_use
     }
 
-    pub(crate) fn srq_indices(&self) -> &Mutex<IndexPool> {
-        &self.0.srq_indices
+    pub(crate) fn srq_ids(&self) -> &Mutex<SharedQueueIds> {
+        &self.0.srq_ids
     }
 
     pub(crate) fn add_qp(&self, qp: Handle, number: u32) {

@@ -35,11 +35,6 @@ impl<S: RingSet> RingChoice<S> {
     }
 
     #[inline(always)]
-    pub fn rings(&self) -> &S {
-        &self.rings
-    }
-
-    #[inline(always)]
     fn current(&self) -> &BiasedLock<S::Ring> {
         // SAFETY: the pointer came from a shared borrow of `rings`, which this value keeps alive
         // and never borrows exclusively.
@@ -97,11 +92,6 @@ impl<S: RingSet> RingHint<S> {
         Self(RingChoice::new(rings))
     }
 
-    #[inline(always)]
-    pub fn rings(&self) -> &S {
-        self.0.rings()
-    }
-
     /// Locks this thread's ring, or else the first.
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, S::Ring> {
@@ -111,7 +101,7 @@ impl<S: RingSet> RingHint<S> {
     #[cold]
     #[inline(never)]
     fn find_and_lock(&self) -> Guard<'_, S::Ring> {
-        let ring = self.rings().own().unwrap_or(self.rings().first());
+        let ring = self.0.rings.own().unwrap_or(self.0.rings.first());
         self.0.current.store(ptr::from_ref(ring).cast_mut(), Release);
         ring.lock()
     }

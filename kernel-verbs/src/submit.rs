@@ -15,7 +15,7 @@ use spin::Once;
 use zerocopy::IntoBytes;
 
 use crate::biased_lock::{BiasedLock, Guard};
-use crate::error::{PostError, Result};
+use crate::error::Result;
 use crate::link::Link;
 use crate::mutex::Mutex;
 use crate::pages::{NewRing, Pages};
@@ -39,6 +39,8 @@ pub(crate) struct Ring {
     /// Nonzero while the proxy will find a request without being told.
     proxy_polls: &'static AtomicU64,
     waker: Waker,
+    link: &'static Link,
+    context: Handle,
     _pages: Pages,
 }
 
@@ -48,11 +50,12 @@ struct ThreadRing {
 }
 
 impl ThreadRing {
-    fn new(link: &'static Link, producer: Producer<Slots>, pages: Pages) -> Self {
+    fn new(link: &'static Link, context: Handle, producer: Producer<Slots>, pages: Pages) -> Self {
         static NEVER: AtomicU64 = AtomicU64::new(0);
         let by_hypercall = link.data_path == DataPath::HYPERCALL;
         let proxy_polls = if by_hypercall { &NEVER } else { link.mailbox.proxy_polls() };
-        let ring = Ring { producer, proxy_polls, waker: Waker::default(), _pages: pages };
+        let ring =
+            Ring { producer, proxy_polls, waker: Waker::default(), link, context, _pages: pages };
         Self { thread: threads::current(), ring: BiasedLock::new(ring) }
     }
 }
@@ -60,7 +63,7 @@ impl ThreadRing {
 /// The rings stay until the context closes. A thread that has ended leaves its ring to the next
 /// one that gets its thread pointer.
 pub(crate) struct Rings {
-    pub link: &'static Link,
+    link: &'static Link,
     pub context: Handle,
     first: ThreadRing,
     /// They are filled from the start, by the holder of `opening`.
@@ -81,7 +84,7 @@ impl Rings {
         Ok(Self {
             link,
             context,
-            first: ThreadRing::new(link, Producer::new(memory), pages),
+            first: ThreadRing::new(link, context, Producer::new(memory), pages),
             further: [const { Once::new() }; _],
             opening: Mutex::new(()),
             are_exhausted: AtomicBool::new(false),
@@ -103,56 +106,9 @@ impl Rings {
         else {
             return Ok(None);
         };
-        let ring = ThreadRing::new(link, Producer::new(memory), pages.offered(opened)?.0);
+        let ring =
+            ThreadRing::new(link, self.context, Producer::new(memory), pages.offered(opened)?.0);
         Ok(Some(unused.call_once(|| Box::new(ring))))
-    }
-
-    /// Unlocks `ring`, and makes sure that the proxy takes what has been published there.
-    #[inline(always)]
-    pub fn announce(&self, ring: LockedRing<'_>) {
-        // The promise to poll must be read after the request has been stored.
-        compiler_fence(SeqCst);
-        if ring.proxy_polls.load(Relaxed) == 0 {
-            self.wake_proxy(ring);
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn wake_proxy(&self, ring: LockedRing<'_>) {
-        if self.link.data_path == DataPath::HYPERCALL {
-            drop(ring);
-            self.drain();
-        } else if ring.waker.must_wake(self.link.mailbox.proxy_sleep(), Activity::CALL) {
-            drop(ring);
-            self.link.ring_doorbell();
-        }
-    }
-
-    /// Publishes the requests that batches have left in `ring`, and unlocks it.
-    #[inline(always)]
-    pub fn publish(&self, ring: LockedRing<'_>) {
-        if ring.producer.publish() {
-            self.announce(ring);
-        }
-    }
-
-    /// Unlocks a full `ring`, and waits until it has room for `slots`.
-    #[cold]
-    #[inline(never)]
-    pub fn wait_for_room(&self, ring: LockedRing<'_>, slots: u64) -> Result<(), PostError> {
-        let lock = Guard::source(&ring);
-        self.publish(ring);
-        Wait::new(self.link, Activity::ROOM, ROOM_TIMEOUT.into())
-            .until(|| lock.lock().producer.has_room(slots).then_some(()))
-            .map_err(|_| PostError::RingFull)
-    }
-
-    /// The post and the poll of the hypercall data path.
-    #[inline(never)]
-    pub fn drain(&self) {
-        // It fails only if the device is lost, which the next empty poll reports.
-        let _ = self.link.call(self.context, &Drain {});
     }
 }
 
@@ -175,4 +131,53 @@ impl RingSet for Rings {
             }
         }
     }
+}
+
+/// Unlocks `ring`, and makes sure that the proxy takes what has been published there.
+#[inline(always)]
+pub(crate) fn announce(ring: LockedRing<'_>) {
+    // The promise to poll must be read after the request has been stored.
+    compiler_fence(SeqCst);
+    if ring.proxy_polls.load(Relaxed) == 0 {
+        wake_proxy(ring);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn wake_proxy(ring: LockedRing<'_>) {
+    let Ring { link, context, .. } = *ring;
+    if link.data_path == DataPath::HYPERCALL {
+        drop(ring);
+        drain(link, context);
+    } else if ring.waker.must_wake(link.mailbox.proxy_sleep(), Activity::CALL) {
+        drop(ring);
+        link.ring_doorbell();
+    }
+}
+
+/// Publishes the requests that batches have left in `ring`, and unlocks it.
+#[inline(always)]
+pub(crate) fn publish(ring: LockedRing<'_>) {
+    if ring.producer.publish() {
+        announce(ring);
+    }
+}
+
+/// Unlocks a full `ring`, and waits until it has room for `slots`. Returns false if it gave up.
+#[cold]
+#[inline(never)]
+pub(crate) fn wait_for_room(ring: LockedRing<'_>, slots: u64) -> bool {
+    let (lock, link) = (Guard::source(&ring), ring.link);
+    publish(ring);
+    Wait::new(link, Activity::ROOM, ROOM_TIMEOUT.into())
+        .until(|| lock.lock().producer.has_room(slots).then_some(()))
+        .is_ok()
+}
+
+/// The post and the poll of the hypercall data path.
+#[inline(never)]
+pub(crate) fn drain(link: &Link, context: Handle) {
+    // It fails only if the device is lost, which the next empty poll reports.
+    let _ = link.call(context, &Drain {});
 }

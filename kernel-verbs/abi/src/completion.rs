@@ -97,11 +97,6 @@ impl Entry {
 }
 
 #[inline(always)]
-fn slot<M: Lines>(memory: &RingMemory<M>, position: u64) -> &[M::Word; SLOT_WORDS] {
-    &memory.slots.line(position / 2).as_chunks().0[position as usize % 2]
-}
-
-#[inline(always)]
 fn copy_out<W: Word>(first: u64, slot: &[W; SLOT_WORDS]) -> Entry {
     Entry([first & !0xff, slot[1].load(Relaxed), slot[2].load(Relaxed), slot[3].load(Relaxed)])
 }
@@ -156,7 +151,7 @@ impl<M: Lines> Producer<M> {
     /// Publishes `entry`. The caller has found room.
     #[inline(always)]
     pub fn push(&mut self, Entry([first, id, local, remote]): Entry) {
-        let slot = slot(&self.memory, self.produced);
+        let slot = self.memory.slots.half_line(self.produced);
         slot[1].store(id, Relaxed);
         slot[2].store(local, Relaxed);
         slot[3].store(remote, Relaxed);
@@ -168,7 +163,7 @@ impl<M: Lines> Producer<M> {
     pub fn unread(&mut self) -> Result<impl Iterator<Item = Entry> + '_, BadIndex> {
         self.refresh()?;
         Ok((self.consumed..self.produced).map(|position| {
-            let slot = slot(&self.memory, position);
+            let slot = self.memory.slots.half_line(position);
             copy_out(slot[0].load(Relaxed), slot)
         }))
     }
@@ -181,49 +176,63 @@ impl<M: Lines> Producer<M> {
 
 /// The guest's end.
 pub struct Consumer<M: Lines> {
-    memory: Cell<RingMemory<M>>,
+    memory: RingMemory<M>,
+    order: u32,
     position: Cell<u64>,
+    /// The stamp of this lap, which ends at the position `lap_end`.
+    stamp: Cell<u8>,
+    lap_end: Cell<u64>,
 }
 
 impl<M: Lines> Consumer<M> {
-    /// Starts on zeroed `memory`.
+    /// Starts on zeroed `memory`, or on a ring that a resize has filled.
     pub fn new(memory: RingMemory<M>) -> Self {
-        Self { memory: memory.into(), position: Cell::new(0) }
+        let order = order(&memory);
+        let (stamp, lap_end) = (Cell::new(stamp(0, order)), Cell::new(1 << order));
+        Self { memory, order, position: Cell::new(0), stamp, lap_end }
     }
 
-    /// Moves on to the start of the ring that a resize has filled.
-    pub fn restart(&self, memory: RingMemory<M>) {
-        self.memory.set(memory);
-        self.position.set(0);
+    /// The next entry, if it has arrived. It stays in the ring.
+    #[inline(always)]
+    pub fn first(&self) -> Option<Entry> {
+        self.entry_at(self.position.get(), self.stamp.get())
     }
 
     /// The entry `ahead` places after the next one, if it has arrived. It stays in the ring.
-    #[inline(always)]
     pub fn peek(&self, ahead: u64) -> Option<Entry> {
-        self.entry_at(self.position.get() + ahead)
+        let position = self.position.get() + ahead;
+        self.entry_at(position, stamp(position, self.order))
     }
 
     #[inline(always)]
-    fn entry_at(&self, position: u64) -> Option<Entry> {
-        let memory = self.memory.get();
-        let slot = slot(&memory, position);
+    fn entry_at(&self, position: u64, stamp: u8) -> Option<Entry> {
+        let slot = self.memory.slots.half_line(position);
         let first = slot[0].load(Acquire);
-        (first as u8 == stamp(position, order(&memory))).then(|| copy_out(first, slot))
+        (first as u8 == stamp).then(|| copy_out(first, slot))
+    }
+
+    /// Gives the slot of the entry that [`first`](Self::first) has found back to the proxy.
+    #[inline(always)]
+    pub fn advance(&self) {
+        let position = self.position.get() + 1;
+        self.position.set(position);
+        self.memory.set_consumed(position);
+        if position == self.lap_end.get() {
+            core::hint::cold_path();
+            self.lap_end.set(position + (1 << self.order));
+            self.stamp.set(stamp(position, self.order));
+        }
     }
 
     /// Takes the next entry, if it has arrived.
     #[inline(always)]
     pub fn take(&self) -> Option<Entry> {
-        let position = self.position.get();
-        let entry = self.entry_at(position)?;
-        self.position.set(position + 1);
-        self.memory.get().set_consumed(position + 1);
-        Some(entry)
+        self.first().inspect(|_| self.advance())
     }
 
     /// The proxy's flags.
     #[inline(always)]
     pub fn flags(&self) -> RingFlags {
-        RingFlags::from_bits_retain(self.memory.get().producer_flags().load(Acquire))
+        RingFlags::from_bits_retain(self.memory.producer_flags().load(Acquire))
     }
 }

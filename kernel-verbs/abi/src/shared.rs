@@ -55,6 +55,11 @@ pub trait Lines: Copy {
     }
     /// The line at `index` modulo the count, so no index is out of range.
     fn line(&self, index: u64) -> &[Self::Word; LINE_WORDS];
+    /// The half of a line at `index`, modulo twice the count.
+    #[inline(always)]
+    fn half_line(&self, index: u64) -> &[Self::Word; LINE_WORDS / 2] {
+        &self.line(index / 2).as_chunks().0[index as usize % 2]
+    }
 }
 
 /// Cache lines in memory shared between a guest and the proxy. A `COUNT` other than zero fixes
@@ -98,6 +103,12 @@ impl<const COUNT: usize> Lines for SharedLines<COUNT> {
         // SAFETY: the mask keeps the line inside what `new` was promised, and atomics tolerate
         // any concurrent write.
         unsafe { self.start.add((index & mask) as usize).as_ref() }
+    }
+
+    #[inline(always)]
+    fn half_line(&self, index: u64) -> &[AtomicU64; LINE_WORDS / 2] {
+        // SAFETY: `mask + 1` lines have this many halves, which lie inside what `new` was promised.
+        unsafe { self.start.cast().add((index & (2 * self.mask + 1)) as usize).as_ref() }
     }
 }
 

@@ -85,7 +85,11 @@ impl Head {
         }
         match self.payload_words().checked_sub(LINE_WORDS - HEAD_WORDS + 1) {
             None => 1,
-            Some(beyond) => 2 + (beyond / (LINE_WORDS - 1)) as u64,
+            Some(beyond) => {
+                // Otherwise the compiler divides for every request, to save a branch.
+                core::hint::cold_path();
+                2 + (beyond / (LINE_WORDS - 1)) as u64
+            }
         }
     }
 

@@ -13,7 +13,7 @@ use kernel_verbs_abi::shared::SharedLines;
 use super::queue_table::QueueTable;
 use super::segment::SegmentList;
 use super::work_queue::WorkQueue;
-use crate::request_id::{AWAITED, queue_index};
+use crate::request_id::{AWAITED, WorkQueueIds};
 
 /// The completion of a retired request. The entry has the user's identifier.
 pub(super) type Retired = (Entry, SegmentList);
@@ -48,11 +48,12 @@ impl Completions {
                 segments.append(its_segments);
                 return Some(entry);
             }
-            let entry = self.ring.take()?;
-            match self.queues.retire(entry.id(), segments) {
-                Some(user_id) => return Some(entry.with_id(user_id)),
-                None => self.keep_if_awaited(entry),
+            let entry = self.ring.first()?;
+            if let Some(user_id) = self.queues.retire(entry.id(), segments) {
+                self.ring.advance();
+                return Some(entry.with_id(user_id));
             }
+            self.take_unmatched();
         }
     }
 
@@ -62,10 +63,11 @@ impl Completions {
         self.set_aside.pop_front()
     }
 
-    /// Takes an entry that matched no request as it stands, and so is awaited or stale.
+    /// Takes the ring's first entry, which matched no request as it stands: it is awaited or stale.
     #[cold]
     #[inline(never)]
-    fn keep_if_awaited(&mut self, entry: Entry) {
+    fn take_unmatched(&mut self) {
+        let Some(entry) = self.ring.take() else { return };
         let id = entry.id() & !AWAITED;
         let Some(retired) = self.retire(entry.with_id(id)) else { return };
         match self.awaited.remove(&id) {
@@ -92,10 +94,12 @@ impl Completions {
             if let Some(Awaited::Completed(retired)) = self.awaited.remove(&id) {
                 return Some(retired);
             }
-            let entry = self.ring.take()?;
-            match self.retire(entry) {
-                Some(retired) => self.set_aside.push_back(retired),
-                None => self.keep_if_awaited(entry),
+            match self.retire(self.ring.first()?) {
+                Some(retired) => {
+                    self.ring.advance();
+                    self.set_aside.push_back(retired);
+                }
+                None => self.take_unmatched(),
             }
         }
     }
@@ -115,10 +119,10 @@ impl Completions {
 
     /// Retires all requests of `queue`, which the host has let go of. They give no completions.
     pub fn discard(&mut self, queue: &WorkQueue, segments: &mut SegmentList) {
-        let index = queue_index(queue.next_id());
+        let index = WorkQueueIds::index(queue.next_id());
         self.queues.retire_all(queue, segments);
         self.awaited.retain(|&id, awaited| {
-            queue_index(id) != index || matches!(awaited, Awaited::Completed(_))
+            WorkQueueIds::index(id) != index || matches!(awaited, Awaited::Completed(_))
         });
     }
 

@@ -23,6 +23,7 @@ use crate::object::Object;
 use crate::pages::{NewRing, empty_ring};
 use crate::pollable::{Pollable, Probe};
 use crate::readiness::CqReadiness;
+use crate::submit;
 use crate::wait::Wait;
 
 /// The proxy reads the guest's index once a lap, and that costs a cache miss.
@@ -203,7 +204,7 @@ impl CompletionQueue {
     #[inline(always)]
     pub(crate) fn begin_poll(&self) {
         if self.0.polls_by_hypercall && !self.0.link.sleep_is_announced() {
-            self.context().rings().drain();
+            submit::drain(self.0.link, self.context().handle());
         }
     }
 
@@ -236,7 +237,7 @@ impl CompletionQueue {
         let link = self.0.link;
         // The ring is read last, so that an error never overtakes a completion.
         let (flags, is_lost) = (completions.ring.flags(), link.is_lost());
-        if completions.ring.peek(0).is_some() {
+        if completions.ring.first().is_some() {
             return Ok(());
         }
         drop(completions);

@@ -1,7 +1,6 @@
 //! Posting one request to a queue pair: its checks, its credit, and its slots in the ring.
 #![allow(unsafe_code)]
 
-use core::hint::cold_path;
 use core::mem;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -15,7 +14,7 @@ use super::work_queue::{NewRequest, WorkQueue};
 use crate::error::PostError;
 use crate::in_use::Usage;
 use crate::request_id::AWAITED;
-use crate::submit::{LockedRing, Ring};
+use crate::submit::{self, LockedRing, Ring};
 
 /// The request's sequence number, or else the reason for its refusal and its memory.
 pub(crate) type Posted<M> = Result<u64, (PostError, M)>;
@@ -145,8 +144,9 @@ impl QueuePair {
                     None => Err(PostError::QueueFull(queue.depth())),
                 };
             }
-            cold_path();
-            self.ring.rings().wait_for_room(ring, head.slots())?;
+            if !submit::wait_for_room(ring, head.slots()) {
+                return Err(PostError::RingFull);
+            }
         }
     }
 
@@ -180,7 +180,7 @@ impl QueuePair {
         );
         queue.ring_position.store(end, Relaxed);
         if flags.contains(PostFlags::PUBLISH) {
-            self.ring.rings().announce(ring);
+            submit::announce(ring);
         }
         sequence
     }

@@ -21,7 +21,7 @@ use crate::mutex::Mutex;
 use crate::object::Object;
 use crate::pd::ProtectionDomain;
 use crate::ring_choice::RingChoice;
-use crate::submit::Rings;
+use crate::submit::{self, Rings};
 
 /// A bind names its window, the new region and the old one.
 const OBJECTS_OF_A_BIND: u32 = 3;
@@ -207,7 +207,7 @@ impl QueuePair {
     /// Shows the proxy the requests that a batch has held back.
     #[inline(always)]
     pub(crate) fn publish(&self) {
-        self.ring.rings().publish(self.ring.lock_in_place());
+        submit::publish(self.ring.lock_in_place());
     }
 
     /// As [`modify`](Self::modify), and returns the segments of what a reset has discarded.

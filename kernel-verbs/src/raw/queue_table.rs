@@ -8,12 +8,12 @@ use kernel_verbs_abi::Handle;
 use super::segment::SegmentList;
 use super::shared_queue::SharedQueue;
 use super::work_queue::{Retirer, Size, WorkQueue};
-use crate::request_id::{IndexPool, SHARED, queue_index};
+use crate::request_id::{SHARED, SharedQueueIds, WorkQueueIds};
 
 #[derive(Default)]
 pub(super) struct QueueTable {
     work_queues: Vec<Option<Retirer>>,
-    indices: IndexPool,
+    ids: WorkQueueIds,
     /// An SRQ stays here after its queue pairs have gone, because the CQ may still hold receives.
     shared_queues: Vec<Option<Arc<SharedQueue>>>,
 }
@@ -25,9 +25,9 @@ fn set<T>(table: &mut Vec<Option<T>>, index: usize, value: T) {
 
 impl QueueTable {
     pub fn add(&mut self, owner: Handle, size: Size) -> Arc<WorkQueue> {
-        let first_id = self.indices.take();
+        let first_id = self.ids.take();
         let (queue, retirer) = WorkQueue::new(owner, first_id, size);
-        set(&mut self.work_queues, queue_index(first_id), retirer);
+        set(&mut self.work_queues, WorkQueueIds::index(first_id), retirer);
         queue
     }
 
@@ -37,26 +37,28 @@ impl QueueTable {
 
     /// Retires all requests of `queue`, which the host has let go of.
     pub fn retire_all(&mut self, queue: &WorkQueue, segments: &mut SegmentList) {
-        if let Some(retirer) = &mut self.work_queues[queue_index(queue.next_id())] {
+        if let Some(retirer) = &mut self.work_queues[WorkQueueIds::index(queue.next_id())] {
             retirer.retire_all(segments);
         }
     }
 
     /// Forgets `queue`, whose requests have all been retired.
     pub fn remove(&mut self, queue: &WorkQueue) {
-        self.work_queues[queue_index(queue.next_id())] = None;
-        self.indices.give_back(queue.next_id());
+        self.work_queues[WorkQueueIds::index(queue.next_id())] = None;
+        self.ids.give_back(queue.next_id());
     }
 
     /// Retires the request that `id` names, and moves its segments to `segments`. Returns the user's
     /// identifier. It gives nothing for a stale identifier, or for one that has the bit `AWAITED`.
     #[inline(always)]
     pub fn retire(&mut self, id: u64, segments: &mut SegmentList) -> Option<u64> {
-        match self.work_queues.get_mut(queue_index(id)) {
+        match self.work_queues.get_mut(WorkQueueIds::index(id)) {
             Some(retirer) => retirer.as_mut()?.retire(id, segments),
-            None => {
-                self.shared_queues.get(queue_index(id ^ SHARED))?.as_ref()?.retire(id, segments)
-            }
+            None => self
+                .shared_queues
+                .get(SharedQueueIds::index(id ^ SHARED))?
+                .as_ref()?
+                .retire(id, segments),
         }
     }
 }

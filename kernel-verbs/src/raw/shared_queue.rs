@@ -13,8 +13,10 @@ use super::circular::Circular;
 use super::segment::SegmentList;
 use crate::biased_lock::{BiasedLock, Guard};
 use crate::in_use::{Requests, Usage};
-use crate::request_id::{SEQUENCE_MASK, SHARED, queue_index};
+use crate::request_id::{SHARED, SharedQueueIds};
 use crate::sync::AtomicU32;
+
+const SEQUENCE_MASK: u64 = SharedQueueIds::SEQUENCE_MASK;
 
 #[derive(Default)]
 struct Slot {
@@ -60,7 +62,7 @@ impl SharedQueue {
 
     /// Its index among the SRQs of its context.
     pub fn index(&self) -> usize {
-        queue_index(self.index_bits)
+        SharedQueueIds::index(self.index_bits)
     }
 
     /// The first identifier that it has not used, without the bit `SHARED`.

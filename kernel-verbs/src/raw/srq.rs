@@ -15,7 +15,7 @@ use crate::error::{Error, PostError, Result};
 use crate::object::Object;
 use crate::pd::ProtectionDomain;
 use crate::ring_choice::RingHint;
-use crate::submit::Rings;
+use crate::submit::{self, Rings};
 
 /// A shared receive queue. Clones share it, and any number of threads may post to it.
 #[derive(Clone)]
@@ -36,7 +36,7 @@ impl SharedReceiveQueue {
     pub fn create(pd: &ProtectionDomain, max_wr: u32, max_sge: u32) -> Result<Self> {
         let context = pd.context();
         let handle = context.call(&CreateSrq { pd: pd.0.handle(), max_wr, max_sge })?;
-        let first_id = context.srq_indices().lock().take();
+        let first_id = context.srq_ids().lock().take();
         let queue = Arc::new(SharedQueue::new(first_id, max_wr, max_sge));
         context.in_use().add_queue(handle, queue.clone());
         Ok(Self(Arc::new(State {
@@ -85,8 +85,8 @@ impl SharedReceiveQueue {
             let ring = hint.lock();
             if ring.producer.has_room(head.slots()) {
                 break ring;
-            } else if let Err(error) = hint.rings().wait_for_room(ring, head.slots()) {
-                return Err((error, memory));
+            } else if !submit::wait_for_room(ring, head.slots()) {
+                return Err((PostError::RingFull, memory));
             }
         };
         let Some(mut receive) = queue.begin_post() else {
@@ -102,7 +102,7 @@ impl SharedReceiveQueue {
             },
             true,
         );
-        hint.rings().announce(ring);
+        submit::announce(ring);
         Ok(())
     }
 
@@ -121,7 +121,7 @@ impl State {
             // If the host does not let go, the receives' memory stays out of use for good.
             self.object.destroy().inspect_err(|_| mem::forget(self.queue.clone()))?;
             self.queue.retire_all(&mut segments);
-            context.srq_indices().lock().give_back(self.queue.next_id());
+            context.srq_ids().lock().give_back(self.queue.next_id());
             context.in_use().remove_queues(handle);
         }
         Ok(segments)

@@ -18,8 +18,10 @@ use super::circular::Circular;
 use super::segment::SegmentList;
 use super::use_log::UseLog;
 use crate::in_use::{Requests, Usage};
-use crate::request_id::SEQUENCE_MASK;
+use crate::request_id::WorkQueueIds;
 use crate::sync::{AtomicU64, UnsafeCell};
+
+const SEQUENCE_MASK: u64 = WorkQueueIds::SEQUENCE_MASK;
 
 #[derive(Default)]
 struct Slot {
@@ -119,6 +121,21 @@ impl WorkQueue {
         let (sequence, credits_end) = (self.posted.load(Relaxed), self.credits_end.load(Acquire));
         (sequence != credits_end).then_some(NewRequest { queue: self, sequence, credits_end })
     }
+
+    /// # Safety
+    /// The caller is the queue's [`Retirer`]. `oldest` is the oldest outstanding request, and an
+    /// acquire load of `posted` has given `end` or more.
+    #[inline(always)]
+    unsafe fn retire_range(&self, oldest: u64, end: u64, segments: &mut SegmentList) {
+        if self.segments_end.load(Relaxed) > oldest {
+            for sequence in oldest..end {
+                // SAFETY: these requests are posted and not retired, so their slots are the caller's.
+                let slot = unsafe { &mut *self.slots.at(sequence).get() };
+                segments.append(mem::take(&mut slot.segments));
+            }
+        }
+        self.credits_end.store(end + self.depth, Release);
+    }
 }
 
 impl Requests for WorkQueue {
@@ -204,30 +221,15 @@ impl Retirer {
         }
         // SAFETY: the request is posted and not retired, so its slot belongs to the one `Retirer`.
         let user_id = unsafe { (*queue.slots.at(last).get()).user_id };
-        // SAFETY: `posted` has just been seen beyond `last`.
-        unsafe { self.retire_range(oldest, last + 1, segments) };
+        // SAFETY: this is the one `Retirer`, and `posted` has just been seen beyond `last`.
+        unsafe { queue.retire_range(oldest, last + 1, segments) };
         Some(user_id)
     }
 
     /// Retires all that is outstanding. Call it once the host has let go of the requests.
     pub fn retire_all(&mut self, segments: &mut SegmentList) {
         let oldest = self.0.credits_end.load(Relaxed) - self.0.depth;
-        // SAFETY: the end is `posted` itself.
-        unsafe { self.retire_range(oldest, self.0.posted.load(Acquire), segments) };
-    }
-
-    /// # Safety
-    /// `oldest` is the oldest outstanding request, and an acquire load of `posted` gave `end` or more.
-    #[inline(always)]
-    unsafe fn retire_range(&mut self, oldest: u64, end: u64, segments: &mut SegmentList) {
-        let queue = &*self.0;
-        if queue.segments_end.load(Relaxed) > oldest {
-            for sequence in oldest..end {
-                // SAFETY: the caller has shown that these slots belong to the one `Retirer`.
-                let slot = unsafe { &mut *queue.slots.at(sequence).get() };
-                segments.append(mem::take(&mut slot.segments));
-            }
-        }
-        queue.credits_end.store(end + queue.depth, Release);
+        // SAFETY: this is the one `Retirer`, and the end is `posted` itself.
+        unsafe { self.0.retire_range(oldest, self.0.posted.load(Acquire), segments) };
     }
 }

@@ -141,8 +141,8 @@ impl RingSet for TwoRings {
 /// Two threads post to one queue pair. Whichever ring the proxy then serves first, the requests
 /// reach it in their order.
 fn a_qp_keeps_its_order_when_it_changes_rings() {
-    let rings = Arc::new(TwoRings([Vec::new(), Vec::new()].map(BiasedLock::new)));
-    let choice = leak(RingChoice::new(rings));
+    let rings = leak(Arc::new(TwoRings([Vec::new(), Vec::new()].map(BiasedLock::new))));
+    let choice = leak(RingChoice::new(rings.clone()));
     let queue = leak(WorkQueue::new(QP, 0, Size { depth: 4, objects: 0 }).0);
     let taken = leak(AtomicU64::new(0));
     let post_to_ring = move || {
@@ -153,7 +153,7 @@ fn a_qp_keeps_its_order_when_it_changes_rings() {
         });
     };
     let serve = move |index: usize| {
-        with(choice.rings().0[index].lock(), |ring| {
+        with(rings.0[index].lock(), |ring| {
             for sequence in ring.drain(..) {
                 assert_eq!(sequence, taken.load(Acquire), "a request has overtaken another");
                 taken.store(sequence + 1, Release);
