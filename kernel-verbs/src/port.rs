@@ -10,8 +10,9 @@ use kernel_verbs_abi::verbs::{
     WcFlags, WorkCompletion,
 };
 
+use crate::context::Context;
+use crate::error::{Error, Result};
 use crate::link::Link;
-use crate::{Context, Error, Result};
 
 /// An active port, with the GID and P_Key to use on it.
 #[derive(Clone, Copy, Debug)]

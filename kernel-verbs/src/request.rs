@@ -6,8 +6,9 @@ use core::ops::Range;
 use kernel_verbs_abi::submission::Head;
 use kernel_verbs_abi::verbs::{Access, Opcode, SendFlags};
 
+use crate::address::{AddressHandle, Remote};
+use crate::memory::{MemoryWindow, Region, Sink, Source};
 use crate::raw::Target;
-use crate::{AddressHandle, MemoryWindow, Region, Remote, Sink, Source};
 
 /// The kinds of [`Request`]. Each transport takes some of them.
 pub mod operation {

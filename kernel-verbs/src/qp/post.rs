@@ -2,7 +2,7 @@
 
 use kernel_verbs_abi::verbs::SendFlags;
 
-use super::QueuePair;
+use super::pair::QueuePair;
 use super::state::{Rts, TakesReceives};
 use super::transport::Supports;
 use crate::memory::{Buffers, Sink, Source};

@@ -4,10 +4,15 @@ use kernel_verbs_abi::verbs::{
     Access, AddressAttr, Mtu, QpAttr, QpAttrMask as Mask, QpCapacity, QpState, QpType,
 };
 
+use super::pair::QueuePair;
 use super::state::{Init, Reset, Rtr, Rts};
-use super::transport::{Connected, Transport};
-use super::{QueuePair, UD};
-use crate::{CompletionQueue, Port, ProtectionDomain, Result, SharedReceiveQueue, raw};
+use super::transport::{Connected, Transport, UD};
+use crate::cq::CompletionQueue;
+use crate::error::Result;
+use crate::pd::ProtectionDomain;
+use crate::port::Port;
+use crate::raw;
+use crate::srq::SharedReceiveQueue;
 
 /// The code of 0.64 ms.
 pub(crate) const SHORT_RNR_TIMER: u8 = 12;
