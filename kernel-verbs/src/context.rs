@@ -57,21 +57,25 @@ impl Context {
     }
 
     /// The device's identity and limits, lowered to this guest's quotas.
+    #[doc(alias = "ibv_query_device")]
     pub fn device(&self) -> &DeviceAttr {
         &self.0.device
     }
 
     /// The present state of a port. Ports are numbered from 1.
+    #[doc(alias = "ibv_query_port")]
     pub fn query_port(&self, port: u8) -> Result<PortAttr> {
         self.call(&QueryPort { port: port.into() })
     }
 
     /// An entry of a port's GID table. An unused one is all zeros.
+    #[doc(alias("ibv_query_gid", "ibv_query_gid_ex"))]
     pub fn query_gid(&self, port: u8, index: u32) -> Result<GidEntry> {
         self.call(&QueryGid { port: port.into(), index })
     }
 
     /// An entry of a port's P_Key table.
+    #[doc(alias = "ibv_query_pkey")]
     pub fn query_pkey(&self, port: u8, index: u32) -> Result<u16> {
         self.call(&QueryPkey { port: port.into(), index })
     }

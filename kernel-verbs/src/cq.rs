@@ -13,6 +13,7 @@ use crate::raw::{self, cq::Notify};
 
 /// A finished request. It derefs to the fields of `ibv_wc`.
 #[derive(Debug)]
+#[doc(alias = "ibv_wc")]
 pub struct Completion {
     wc: WorkCompletion,
     buffers: Buffers,
@@ -56,13 +57,15 @@ impl Completion {
     }
 }
 
-/// A completion queue (`ibv_cq`). Clones share it. Any number of threads may poll it or wait on it, and
-/// each completion goes to one of them.
+/// A completion queue. Clones share it. Any number of threads may poll it or wait on it, and each
+/// completion goes to one of them.
 #[derive(Clone)]
+#[doc(alias("ibv_cq", "ibv_destroy_cq"))]
 pub struct CompletionQueue(pub(crate) raw::CompletionQueue);
 
 impl Context {
     /// Creates a completion queue that holds at least `depth` completions.
+    #[doc(alias = "ibv_create_cq")]
     pub fn create_cq(&self, depth: u32) -> Result<CompletionQueue> {
         raw::CompletionQueue::create(self, depth).map(CompletionQueue)
     }
@@ -71,6 +74,7 @@ impl Context {
 impl CompletionQueue {
     /// The next completion, if one has come. An overrun or a lost device is reported after the last.
     #[inline(always)]
+    #[doc(alias = "ibv_poll_cq")]
     pub fn poll(&self) -> Result<Option<Completion>> {
         self.0.begin_poll();
         let mut buffers = Buffers::new();
@@ -79,6 +83,7 @@ impl CompletionQueue {
 
     /// Passes up to `most` completions to `handle` in one poll, and returns how many.
     #[inline(always)]
+    #[doc(alias = "ibv_poll_cq")]
     pub fn poll_each<E: From<Error>>(
         &self,
         most: usize,
@@ -110,24 +115,28 @@ impl CompletionQueue {
         self.0.readiness().when(|| self.poll().transpose()).await?
     }
 
-    /// Asks for one event (`ibv_req_notify_cq`).
+    /// Asks for one event.
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&self, notify: Notify) {
         self.0.arm(notify);
     }
 
-    /// Sleeps until the queue holds a completion of the kind that it was armed for, and disarms it
-    /// (`ibv_get_cq_event`). One that came before the arming counts too.
+    /// Sleeps until the queue holds a completion of the kind that it was armed for, and disarms it.
+    /// One that came before the arming counts too.
+    #[doc(alias("ibv_get_cq_event", "ibv_ack_cq_events"))]
     pub fn wait_event(&self, deadline: impl Into<Deadline>) -> Result<()> {
         self.0.wait_event(deadline)
     }
 
     /// As [`wait_event`](Self::wait_event), on several queues that share a completion channel.
     /// Returns the index of the one that had the event.
+    #[doc(alias = "ibv_create_comp_channel")]
     pub fn wait_any_event(queues: &[&Self], deadline: impl Into<Deadline>) -> Result<usize> {
         raw::CompletionQueue::wait_among(queues.iter().map(|cq| &cq.0), deadline.into())
     }
 
     /// Changes its depth, and keeps the completions that it holds.
+    #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&self, depth: u32) -> Result<()> {
         self.0.resize(depth)
     }
@@ -138,6 +147,7 @@ impl CompletionQueue {
     }
 
     /// The depth that was asked for.
+    #[doc(alias = "cqe")]
     pub fn depth(&self) -> u32 {
         self.0.depth()
     }

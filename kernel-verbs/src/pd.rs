@@ -8,8 +8,9 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::object::Object;
 
-/// A protection domain (`ibv_pd`): its queue pairs reach only its memory. Clones share it.
+/// A protection domain: its queue pairs reach only its memory. Clones share it.
 #[derive(Clone)]
+#[doc(alias("ibv_pd", "ibv_dealloc_pd"))]
 pub struct ProtectionDomain(pub(crate) Arc<Object>);
 
 impl ProtectionDomain {
@@ -21,6 +22,7 @@ impl ProtectionDomain {
 
 impl Context {
     /// Allocates a protection domain.
+    #[doc(alias = "ibv_alloc_pd")]
     pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
         let handle = self.call(&AllocPd {})?;
         Ok(ProtectionDomain(Arc::new(Object::new(self, ObjectKind::PD, handle))))

@@ -8,6 +8,7 @@ use crate::raw::SgList;
 #[derive(Debug, thiserror::Error)]
 #[error("{error}")]
 #[non_exhaustive]
+#[doc(alias = "bad_wr")]
 pub struct Refused {
     /// Why.
     pub error: PostError,

@@ -26,6 +26,7 @@ pub mod operation {
 
 /// A request for a send queue, holding its local memory `M`. It is signalled unless told otherwise.
 #[must_use = "a request does nothing until it is posted"]
+#[doc(alias = "ibv_send_wr")]
 pub struct Request<'a, Op, M> {
     pub(crate) head: Head,
     pub(crate) target: Target<'a>,
@@ -54,27 +55,33 @@ impl<'a, Op, M> Request<'a, Op, M> {
 
     /// Sets the identifier that comes back in the completion.
     #[inline(always)]
+    #[doc(alias = "wr_id")]
     pub fn id(mut self, id: u64) -> Self {
         self.head.id = id;
         self
     }
 
     /// Says whether success gives a completion. The buffers of an unsignalled request come back
-    /// with the queue's next one. A request that takes the last credit while no completion is due
-    /// is signalled anyway.
+    /// with the queue's next completion.
+    ///
+    /// Only a completion makes room in the send queue. So if a request fills the queue, and none of
+    /// those in it is signalled, it is signalled whatever this says.
     #[inline(always)]
+    #[doc(alias("IBV_SEND_SIGNALED", "signaled"))]
     pub fn signalled(self, signalled: bool) -> Self {
         self.with_flag(SendFlags::SIGNALLED, signalled)
     }
 
     /// Starts it only after earlier READs and atomics have finished.
     #[inline(always)]
+    #[doc(alias = "IBV_SEND_FENCE")]
     pub fn fenced(self) -> Self {
         self.with_flag(SendFlags::FENCE, true)
     }
 
     /// Wakes a receiver that waits for solicited completions.
     #[inline(always)]
+    #[doc(alias = "IBV_SEND_SOLICITED")]
     pub fn solicited(self) -> Self {
         self.with_flag(SendFlags::SOLICITED, true)
     }
@@ -83,17 +90,20 @@ impl<'a, Op, M> Request<'a, Op, M> {
 impl<'a, M: Source> Request<'a, operation::Send, M> {
     /// A SEND of `data`.
     #[inline(always)]
+    #[doc(alias = "IBV_WR_SEND")]
     pub fn send(data: M) -> Self {
         Self::new(Opcode::SEND, Target::None, data)
     }
 
     /// Adds immediate data.
     #[inline(always)]
+    #[doc(alias = "imm_data")]
     pub fn immediate(self, immediate: u32) -> Self {
         self.with_immediate(Opcode::SEND_WITH_IMMEDIATE, immediate)
     }
 
     /// Invalidates the peer's window `rkey` on arrival, in place of any immediate data.
+    #[doc(alias = "IBV_WR_SEND_WITH_INV")]
     pub fn invalidating(self, rkey: u32) -> Request<'a, operation::Reliable, M> {
         self.with_immediate(Opcode::SEND_WITH_INVALIDATE, rkey)
     }
@@ -114,12 +124,14 @@ impl<'a, M: Source> Request<'a, operation::Send, M> {
 impl<M: Source> Request<'_, operation::Write, M> {
     /// An RDMA WRITE of `data`.
     #[inline(always)]
+    #[doc(alias = "IBV_WR_RDMA_WRITE")]
     pub fn write(data: M, to: Remote) -> Self {
         Self::new(Opcode::WRITE, Target::Memory(to), data)
     }
 
     /// Adds immediate data, which takes one of the peer's receives.
     #[inline(always)]
+    #[doc(alias = "imm_data")]
     pub fn immediate(self, immediate: u32) -> Self {
         self.with_immediate(Opcode::WRITE_WITH_IMMEDIATE, immediate)
     }
@@ -128,18 +140,21 @@ impl<M: Source> Request<'_, operation::Write, M> {
 impl<M: Sink> Request<'_, operation::Reliable, M> {
     /// An RDMA READ that fills `into`.
     #[inline(always)]
+    #[doc(alias = "IBV_WR_RDMA_READ")]
     pub fn read(into: M, from: Remote) -> Self {
         Self::new(Opcode::READ, Target::Memory(from), into)
     }
 
     /// Adds to the remote word, and puts its old value in the 8 bytes of `old`.
     #[inline(always)]
+    #[doc(alias = "IBV_WR_ATOMIC_FETCH_AND_ADD")]
     pub fn fetch_add(old: M, remote: Remote, addend: u64) -> Self {
         Self::new(Opcode::FETCH_ADD, Target::Atomic { remote, compare_add: addend, swap: 0 }, old)
     }
 
     /// Sets the remote word to `swap` if it equals `compare`, and puts its old value in `old`.
     #[inline(always)]
+    #[doc(alias = "IBV_WR_ATOMIC_CMP_AND_SWP")]
     pub fn compare_swap(old: M, remote: Remote, compare: u64, swap: u64) -> Self {
         Self::new(Opcode::COMPARE_SWAP, Target::Atomic { remote, compare_add: compare, swap }, old)
     }
@@ -152,6 +167,7 @@ impl<'a> Request<'a, operation::Window, ()> {
     /// # Panics
     /// If `range` starts outside the region.
     #[track_caller]
+    #[doc(alias = "IBV_WR_BIND_MW")]
     pub fn bind(
         window: &'a MemoryWindow,
         region: &'a Region,
@@ -165,6 +181,7 @@ impl<'a> Request<'a, operation::Window, ()> {
     }
 
     /// Takes back the key of a bound window.
+    #[doc(alias = "IBV_WR_LOCAL_INV")]
     pub fn invalidate(window: &MemoryWindow) -> Self {
         Self::new(Opcode::LOCAL_INVALIDATE, Target::None, ())
             .with_immediate(Opcode::LOCAL_INVALIDATE, window.rkey())

@@ -193,12 +193,14 @@ impl SgList for Buffers {
 
 impl ProtectionDomain {
     /// Allocates and registers a zeroed buffer.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn buffer(&self, length: usize) -> Result<Buffer> {
         let capacity = checked_length(length)?;
         Ok(carve(&MemoryRegion::zeroed(self, length.max(1), Access::LOCAL_WRITE)?, 0, capacity))
     }
 
     /// Registers `memory` as a buffer. It need not be physically contiguous.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn buffer_in(&self, memory: &'static mut [u8]) -> Result<Buffer> {
         let (capacity, pages) = (checked_length(memory.len())?, Pages::adopt(memory));
         Ok(carve(&MemoryRegion::owning(self, pages, Access::LOCAL_WRITE)?, 0, capacity))
@@ -214,7 +216,7 @@ impl ProtectionDomain {
     }
 }
 
-/// The callers give each part of a region to one buffer only.
+/// Makes a buffer of a part of `region`. The callers give no byte to two buffers.
 fn carve(region: &MemoryRegion, offset: usize, capacity: u32) -> Buffer {
     let start = region.start.wrapping_add(offset);
     Buffer(Segment::new(region.object.clone(), region.lkey(), start, capacity))

@@ -25,21 +25,25 @@ use crate::submit::Payload;
 /// Its memory is reused only after the host has confirmed that nobody can reach it. If it is dropped
 /// while a request names it, it stays registered until the context's first control verb after that
 /// request has been polled.
+#[doc(alias("ibv_mr", "ibv_dereg_mr"))]
 pub struct Region(pub(crate) raw::MemoryRegion);
 
 impl ProtectionDomain {
     /// Allocates a zeroed, page-aligned region. `access` says what peers and windows may do.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn region(&self, length: usize, access: Access) -> Result<Region> {
         raw::MemoryRegion::zeroed(self, length, access | Access::LOCAL_WRITE).map(Region)
     }
 
     /// Registers `memory` as a region. It need not be physically contiguous.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn region_in(&self, memory: &'static mut [u8], access: Access) -> Result<Region> {
         raw::MemoryRegion::owning(self, Pages::adopt(memory), access | Access::LOCAL_WRITE)
             .map(Region)
     }
 
     /// Allocates an unbound memory window.
+    #[doc(alias = "ibv_alloc_mw")]
     pub fn alloc_window(&self) -> Result<MemoryWindow> {
         raw::MemoryWindow::alloc(self).map(|window| MemoryWindow(Arc::new(window)))
     }
@@ -162,9 +166,10 @@ pub struct RegionSlice<'a>(SharedSlice<'a>);
 impl Sink for RegionSlice<'_> {}
 sg_list_by_slice!(RegionSlice<'_>, |self| self.0);
 
-/// A type 2 memory window (`ibv_mw`): a key for part of a [`Region`] that a request grants and
+/// A type 2 memory window: a key for part of a [`Region`] that a request grants and
 /// either side can take back. It keeps the region alive until it is dropped or bound again.
 #[derive(Clone)]
+#[doc(alias("ibv_mw", "ibv_dealloc_mw"))]
 pub struct MemoryWindow(pub(crate) Arc<raw::MemoryWindow>);
 
 impl MemoryWindow {

@@ -20,6 +20,7 @@ impl<M: SgList> Source for M {}
 
 /// Bytes that are copied at the post, and need no registration.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "IBV_SEND_INLINE")]
 pub struct Inline<'a>(pub &'a [u8]);
 
 impl SgList for Inline<'_> {

@@ -14,12 +14,13 @@ use crate::port::Port;
 use crate::raw;
 use crate::srq::SharedReceiveQueue;
 
-/// The code of 0.64 ms.
+/// The value of `min_rnr_timer` that stands for 0.64 ms.
 pub(crate) const SHORT_RNR_TIMER: u8 = 12;
 
 /// What a queue pair is made of. Start from [`new`](Self::new), and change fields.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_init_attr")]
 pub struct QpConfig<'a> {
     /// Where sends complete.
     pub send_cq: &'a CompletionQueue,
@@ -53,19 +54,22 @@ impl<'a> QpConfig<'a> {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Connection {
-    /// The way to the peer.
+    /// The path to the peer.
     pub address: AddressAttr,
     /// The peer's QP number.
+    #[doc(alias = "dest_qp_num")]
     pub dest_qpn: u32,
     /// The path MTU.
+    #[doc(alias = "path_mtu")]
     pub mtu: Mtu,
     /// The peer's first packet sequence number.
     pub rq_psn: u32,
-    /// Our own.
+    /// Our first packet sequence number.
     pub sq_psn: u32,
     /// The wait for an acknowledgement, as 4.096 µs × 2^value. Zero is for ever.
     pub timeout: u8,
     /// Retries after a timeout, up to 7.
+    #[doc(alias = "retry_cnt")]
     pub retry_count: u8,
     /// Retries when the peer has no receive. 7 is for ever.
     pub rnr_retry: u8,
@@ -73,7 +77,7 @@ pub struct Connection {
     pub min_rnr_timer: u8,
     /// Our outstanding READs and atomics.
     pub max_rd_atomic: u8,
-    /// The peer's.
+    /// The peer's outstanding READs and atomics.
     pub max_dest_rd_atomic: u8,
 }
 
@@ -117,6 +121,7 @@ impl Connection {
 
 impl ProtectionDomain {
     /// Creates a queue pair.
+    #[doc(alias = "ibv_create_qp")]
     pub fn create_qp<T: Transport>(&self, config: &QpConfig<'_>) -> Result<QueuePair<T, Reset>> {
         let init = raw::QpInit {
             transport: T::TYPE,
@@ -148,27 +153,31 @@ impl<T: Transport, S> QueuePair<T, S> {
 
 impl<T: Connected> QueuePair<T, Reset> {
     /// Puts it on `port`. `access` is what the peer may do through it.
+    #[doc(alias = "IBV_QPS_INIT")]
     pub fn init(self, port: &Port, access: Access) -> Result<QueuePair<T, Init>> {
         self.enter_init(port, QpAttr { access, ..QpAttr::default() }, Mask::ACCESS)
     }
 }
 
 impl<T: Connected> QueuePair<T, Init> {
-    /// Lets the peer's requests in.
+    /// Moves it to the state RTR, in which it takes the peer's requests.
+    #[doc(alias = "IBV_QPS_RTR")]
     pub fn ready_to_receive(self, connection: &Connection) -> Result<QueuePair<T, Rtr>> {
         let mask = Mask::ADDRESS | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
         let reliable = Self::if_reliable(Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER);
         self.advance(QpState::RTR, connection.attr(), mask | reliable)
     }
 
-    /// Both remaining steps.
+    /// Makes it ready to receive, and then ready to send.
+    #[doc(alias = "ibv_modify_qp")]
     pub fn connect(self, connection: &Connection) -> Result<QueuePair<T, Rts>> {
         self.ready_to_receive(connection)?.ready_to_send(connection)
     }
 }
 
 impl<T: Connected> QueuePair<T, Rtr> {
-    /// Lets our own requests out.
+    /// Moves it to the state RTS, in which it can send.
+    #[doc(alias = "IBV_QPS_RTS")]
     pub fn ready_to_send(self, connection: &Connection) -> Result<QueuePair<T, Rts>> {
         let retries = Mask::TIMEOUT | Mask::RETRY_COUNT | Mask::RNR_RETRY;
         let reliable = Self::if_reliable(retries | Mask::MAX_RD_ATOMIC);

@@ -14,7 +14,8 @@ use crate::object::Object;
 use crate::pages::{Pages, page_runs};
 use crate::pd::ProtectionDomain;
 
-/// Registered memory (`ibv_mr`).
+/// Registered memory.
+#[doc(alias = "ibv_mr")]
 pub struct MemoryRegion {
     pub(crate) object: Arc<Object>,
     pub(crate) start: *mut u8,
@@ -34,6 +35,7 @@ impl MemoryRegion {
     /// # Safety
     /// The memory stays allocated until [`deregister`](Self::deregister) has succeeded. If `access`
     /// lets peers or windows write, no reference to it exists until then.
+    #[doc(alias = "ibv_reg_mr")]
     pub unsafe fn register(
         pd: &ProtectionDomain,
         start: *mut u8,
@@ -62,7 +64,8 @@ impl MemoryRegion {
 
     /// Registers `pages`, which are freed only after the host has confirmed the deregistration.
     pub(crate) fn owning(pd: &ProtectionDomain, pages: Pages, access: Access) -> Result<Self> {
-        // SAFETY: the region's object takes the pages over, and no reference to them exists.
+        // SAFETY: the region's object takes the pages over, and frees them only after a successful
+        // deregistration. `Pages` guarantees that no reference to them exists now.
         let region = unsafe { Self::register(pd, pages.start().as_ptr(), pages.len(), access) };
         let (pages, region) = pages.offered(region)?;
         region.object.set_memory(pages);
@@ -89,12 +92,14 @@ impl MemoryRegion {
 
     /// Deregisters it, as dropping it does, and says whether the memory is free to use.
     /// After a failure it may be tried again.
+    #[doc(alias = "ibv_dereg_mr")]
     pub fn deregister(&self) -> Result<()> {
         self.object.destroy()
     }
 }
 
-/// A type 2 memory window (`ibv_mw`).
+/// A type 2 memory window.
+#[doc(alias("ibv_mw", "ibv_dealloc_mw"))]
 pub struct MemoryWindow {
     pub(crate) object: Arc<Object>,
     rkey: AtomicU32,
@@ -102,6 +107,7 @@ pub struct MemoryWindow {
 
 impl MemoryWindow {
     /// Allocates an unbound window.
+    #[doc(alias = "ibv_alloc_mw")]
     pub fn alloc(pd: &ProtectionDomain) -> Result<Self> {
         let keys = pd.context().call(&AllocWindow { pd: pd.0.handle() })?;
         let object = Arc::new(Object::in_pd(&pd.0, ObjectKind::MW, keys.handle));
@@ -113,7 +119,8 @@ impl MemoryWindow {
         self.rkey.load(Relaxed)
     }
 
-    /// The key for the next bind (`ibv_inc_rkey`).
+    /// The key for the next bind.
+    #[doc(alias = "ibv_inc_rkey")]
     pub fn next_rkey(&self) -> u32 {
         let rkey = self.rkey();
         rkey & !0xff | rkey.wrapping_add(1) & 0xff

@@ -187,7 +187,7 @@ impl QueuePair {
 
     /// Agrees to a move from the `old` ring if the proxy has taken all of this queue pair's requests.
     fn leave_ring(&self, old: &Ring) -> bool {
-        let positions = || self.halves().map(|half| &half.queue.ring_position);
+        let positions = || self.queues().map(|bound| &bound.queue.ring_position);
         let are_taken = positions().all(|end| old.producer.has_been_taken(end.load(Relaxed)));
         if are_taken {
             positions().for_each(|end| end.store(0, Relaxed));

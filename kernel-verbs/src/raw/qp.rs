@@ -54,12 +54,12 @@ impl<'a> QpInit<'a> {
 }
 
 /// A send queue or a receive queue, with the CQ that retires its requests.
-pub(super) struct Half {
+pub(super) struct BoundQueue {
     pub queue: Arc<WorkQueue>,
     pub cq: CompletionQueue,
 }
 
-impl Half {
+impl BoundQueue {
     fn new(cq: &CompletionQueue, owner: Handle, size: Size) -> Self {
         let queue = cq.lock().queues.add(owner, size);
         cq.context().in_use().add_queue(owner, queue.clone());
@@ -79,8 +79,8 @@ pub struct QueuePair {
     state: AtomicU8,
     /// Whoever has locked this ring is the one poster of both queues.
     pub(super) ring: RingChoice<Rings>,
-    pub(super) sends: Half,
-    pub(super) receives: Option<Half>,
+    pub(super) sends: BoundQueue,
+    pub(super) receives: Option<BoundQueue>,
     /// Keeps `state` in the order in which the proxy sees the changes.
     modifying: Mutex<()>,
     is_released: bool,
@@ -124,8 +124,8 @@ impl QueuePair {
             sq_sig_all,
             state: QpState::RESET.0.into(),
             ring: RingChoice::new(context.rings().clone()),
-            sends: Half::new(send_cq, created.handle, send_size),
-            receives: srq.is_none().then(|| Half::new(recv_cq, created.handle, receive_size)),
+            sends: BoundQueue::new(send_cq, created.handle, send_size),
+            receives: srq.is_none().then(|| BoundQueue::new(recv_cq, created.handle, receive_size)),
             modifying: Mutex::new(()),
             is_released: false,
             _parents: (recv_cq.clone(), srq.cloned()),
@@ -196,7 +196,7 @@ impl QueuePair {
         QpState(self.state.load(Relaxed))
     }
 
-    pub(super) fn halves(&self) -> impl Iterator<Item = &Half> {
+    pub(super) fn queues(&self) -> impl Iterator<Item = &BoundQueue> {
         [&self.sends].into_iter().chain(&self.receives)
     }
 
@@ -242,7 +242,7 @@ impl QueuePair {
 
     fn discard_requests(&self) -> SegmentList {
         let mut segments = SegmentList::new();
-        for Half { queue, cq } in self.halves() {
+        for BoundQueue { queue, cq } in self.queues() {
             cq.lock().discard(queue, &mut segments);
             cq.wake_futures();
         }
@@ -261,10 +261,10 @@ impl QueuePair {
             self.publish();
         }
         // If the host does not let go, the requests' memory stays out of use for good.
-        let leak = |_: &Error| self.halves().for_each(|half| mem::forget(half.queue.clone()));
+        let leak = |_: &Error| self.queues().for_each(|bound| mem::forget(bound.queue.clone()));
         self.object.destroy().inspect_err(leak)?;
         let segments = self.discard_requests();
-        self.halves().for_each(|half| half.cq.lock().queues.remove(&half.queue));
+        self.queues().for_each(|bound| bound.cq.lock().queues.remove(&bound.queue));
         context.in_use().remove_queues(handle);
         Ok(segments)
     }

@@ -148,17 +148,20 @@ impl Target<'_> {
     }
 }
 
-/// A request for a send queue (`ibv_send_wr`).
+/// A request for a send queue.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
+#[doc(alias = "ibv_send_wr")]
 pub struct SendWr<'a> {
     /// Comes back in the completion.
+    #[doc(alias = "wr_id")]
     pub id: u64,
     /// The operation.
     pub opcode: Opcode,
     /// Options. `INLINE` follows from `data`.
     pub flags: SendFlags,
     /// Immediate data in the machine's byte order, or the key to invalidate.
+    #[doc(alias("imm_data", "invalidate_rkey"))]
     pub immediate: u32,
     /// The local side.
     pub data: Data<'a>,
@@ -174,18 +177,22 @@ impl<'a> SendWr<'a> {
     }
 }
 
-/// A receive (`ibv_recv_wr`).
+/// A receive.
 #[derive(Clone, Copy, Debug)]
+#[doc(alias = "ibv_recv_wr")]
 pub struct RecvWr<'a> {
     /// Comes back in the completion.
+    #[doc(alias = "wr_id")]
     pub id: u64,
     /// Where the message goes.
+    #[doc(alias = "sg_list")]
     pub sges: &'a [Sge],
 }
 
-/// The request at which a list stopped (`bad_wr`). Earlier ones run; it and later ones never do.
+/// The request at which a list stopped. Earlier ones run; it and later ones never do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("request {index} of the list: {error}")]
+#[doc(alias = "bad_wr")]
 pub struct BadRequest {
     /// Its index in the list.
     pub index: usize,

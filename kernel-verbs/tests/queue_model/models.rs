@@ -76,9 +76,10 @@ unsafe fn post(queue: &WorkQueue, number: u64, region: Option<&Usage>) -> u64 {
 /// identifiers, so only the queue itself orders the two threads.
 fn each_request_is_retired_once() {
     let (queue, mut retirer) = WorkQueue::new(QP, 0, Size { depth: 2, objects: 0 });
-    // SAFETY: only this thread posts.
-    let poster =
-        spawn(2, move || (0..3).for_each(|number| _ = unsafe { post(&queue, number, None) }));
+    let poster = spawn(2, move || {
+        // SAFETY: only this thread posts.
+        (0..3).for_each(|number| _ = unsafe { post(&queue, number, None) });
+    });
     let mut segments = SegmentList::default();
     for id in [1, 2] {
         assert_eq!(wait(|| retirer.retire(id, &mut segments)), id);

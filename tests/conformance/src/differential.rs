@@ -1,4 +1,4 @@
-//! Plays seeded random verb sequences, valid and invalid, and prints all that can be seen of their
+//! Runs seeded random verb sequences, valid and invalid, and prints all that can be seen of their
 //! effect. Two devices agree if their transcripts do.
 
 use alloc::format;
@@ -13,9 +13,9 @@ use crate::rig::*;
 const MEMORY_BYTES: usize = 32 << 10;
 const STEPS: usize = 12;
 
-struct Dice(u64);
+struct Random(u64);
 
-impl Dice {
+impl Random {
     fn below(&mut self, limit: usize) -> usize {
         self.0 =
             self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
@@ -38,51 +38,51 @@ enum Flaw {
     ShortReceive,
 }
 
-struct Game<'a> {
+struct Sequences<'a> {
     rig: &'a Rig,
-    dice: Dice,
+    random: Random,
     local: Region,
     remote: Region,
     closed: Region,
     foreign: Region,
 }
 
-/// Plays the games of `seeds`.
+/// Runs the sequence of each of `seeds`.
 pub fn run(runtime: Runtime, seeds: core::ops::Range<u64>) -> Result<()> {
     let rig = Rig::new(runtime)?;
     let region = |pd: &ProtectionDomain, access| pd.region(MEMORY_BYTES, access);
-    let mut game = Game {
+    let mut sequences = Sequences {
         rig: &rig,
-        dice: Dice(0),
+        random: Random(0),
         local: region(&rig.pd, Access::empty())?,
         remote: region(&rig.pd, Access::REMOTE)?,
         closed: region(&rig.pd, Access::empty())?,
         foreign: region(&rig.context.alloc_pd()?, Access::empty())?,
     };
-    seeds.into_iter().try_for_each(|seed| game.play(seed))
+    seeds.into_iter().try_for_each(|seed| sequences.run(seed))
 }
 
-impl Game<'_> {
-    fn say(&self, line: core::fmt::Arguments<'_>) {
+impl Sequences<'_> {
+    fn print(&self, line: core::fmt::Arguments<'_>) {
         (self.rig.runtime.print)(line);
     }
 
-    fn play(&mut self, seed: u64) -> Result<()> {
-        self.dice = Dice(seed);
-        let mtu = Mtu(1 + self.dice.below(5) as u8);
+    fn run(&mut self, seed: u64) -> Result<()> {
+        self.random = Random(seed);
+        let mtu = Mtu(1 + self.random.below(5) as u8);
         let (a, b) =
             self.rig.pair_of::<RC>([config(&self.rig.a), config(&self.rig.b)], |connection| {
                 connection.mtu = mtu
             })?;
         self.local.write(0, &pattern(seed as u8, MEMORY_BYTES));
         self.remote.write(0, &pattern(!seed as u8, MEMORY_BYTES));
-        self.say(format_args!("seed {seed}, MTU {mtu}"));
+        self.print(format_args!("seed {seed}, MTU {mtu}"));
         for _ in 0..STEPS {
             if !self.step(&a, &b)? {
                 break;
             }
         }
-        self.say(format_args!(
+        self.print(format_args!(
             "returned {} and {} buffers",
             a.destroy()?.len(),
             b.destroy()?.len()
@@ -93,13 +93,14 @@ impl Game<'_> {
     /// Posts a short list, perhaps with one flawed request, and returns whether all went well.
     fn step(&mut self, a: &QueuePair<RC>, b: &QueuePair<RC>) -> Result<bool> {
         let (mut sends, mut receives, mut failure) = (0, 0, None);
-        let count = 1 + self.dice.below(3);
+        let count = 1 + self.random.below(3);
         for id in 0..count {
             let flaws =
                 [Flaw::Key, Flaw::Range, Flaw::Access, Flaw::LocalDomain, Flaw::ShortReceive];
             // What follows a flawed request may or may not run before the QP stops, so it is the last.
-            let flaw = (id + 1 == count).then(|| flaws.get(self.dice.below(20)).copied()).flatten();
-            let signalled = id + 1 == count || self.dice.below(2) == 0;
+            let flaw =
+                (id + 1 == count).then(|| flaws.get(self.random.below(20)).copied()).flatten();
+            let signalled = id + 1 == count || self.random.below(2) == 0;
             let (flaw, received) = self.post(a, b, id, flaw, signalled)?;
             (sends, receives, failure) =
                 (sends + usize::from(signalled), receives + usize::from(received), flaw);
@@ -116,7 +117,7 @@ impl Game<'_> {
                     (sum ^ u64::from_le_bytes(*word)).wrapping_mul(0x100_0000_01b3).rotate_left(7)
                 })
             };
-            self.say(format_args!(
+            self.print(format_args!(
                 "memory {:x?}",
                 [&self.local, &self.remote, &self.closed].map(digest)
             ));
@@ -138,8 +139,8 @@ impl Game<'_> {
         flaw: Option<Flaw>,
         signalled: bool,
     ) -> Result<(Option<Flaw>, bool)> {
-        let kind = self.dice.below(8);
-        let lengths = if kind >= 6 { [8, 0] } else { [self.dice.length(), self.dice.length()] };
+        let kind = self.random.below(8);
+        let lengths = if kind >= 6 { [8, 0] } else { [self.random.length(), self.random.length()] };
         let (length, is_send) = (lengths[0] + lengths[1], kind < 2);
         // A device may or may not take the receive of a WRITE with immediate before it checks the key.
         let flaw = flaw.filter(|&flaw| {
@@ -149,8 +150,8 @@ impl Game<'_> {
         // Each request of a list has its own part of the memory, so their order cannot show.
         let [here, there] = [(); 2].map(|()| {
             id * (10 << 10)
-                + self.dice.below(25) * 8
-                + if kind < 6 { self.dice.below(8) } else { 0 }
+                + self.random.below(25) * 8
+                + if kind < 6 { self.random.below(8) } else { 0 }
         });
         let memory = if flaw == Some(Flaw::LocalDomain) { &self.foreign } else { &self.local };
         let list = [
@@ -165,13 +166,13 @@ impl Game<'_> {
             Some(Flaw::Access) => self.closed.remote(there),
             _ => self.remote.remote(there),
         };
-        let (value, id) = (self.dice.below(1 << 30) as u32, id as u64);
-        self.say(format_args!("request {id}: kind {kind}, {lengths:?} bytes, {flaw:?}"));
+        let (value, id) = (self.random.below(1 << 30) as u32, id as u64);
+        self.print(format_args!("request {id}: kind {kind}, {lengths:?} bytes, {flaw:?}"));
 
         let received = (is_send || kind == 3) && flaw.is_none_or(|flaw| flaw == Flaw::ShortReceive);
         if received {
-            let room = if flaw.is_some() { length - 1 } else { length + self.dice.below(3) };
-            let cut = there + self.dice.below(room + 1);
+            let room = if flaw.is_some() { length - 1 } else { length + self.random.below(3) };
+            let cut = there + self.random.below(room + 1);
             b.post_receive(
                 id,
                 [self.remote.slice(there..cut), self.remote.slice(cut..there + room)],
@@ -222,6 +223,6 @@ impl Game<'_> {
                 wc.immediate
             ),
         };
-        self.say(format_args!("completion {}: {status:?} {details}", wc.id));
+        self.print(format_args!("completion {}: {status:?} {details}", wc.id));
     }
 }

@@ -43,7 +43,7 @@ impl OneSided {
     }
 }
 
-/// Each one-sided verb is refused at the place that `spoil` makes of a region with its access.
+/// Checks that each one-sided verb is refused at the remote address that `spoil` gives it.
 fn access_is_refused(rig: &Rig, spoil: impl Fn(Access) -> Result<(Region, Remote)>) -> Result<()> {
     for (verb, access) in OneSided::ALL {
         let ((a, b), (region, remote)) = (rig.pair::<RC>()?, spoil(access)?);
@@ -109,7 +109,7 @@ tests! {
     fn local_memory_of_another_domain(rig) {
         for (verb, access) in OneSided::ALL {
             let ((a, _b), region) = (rig.pair::<RC>()?, rig.pd.region(8, access)?);
-            // A fetch meets its buffer only when the answer comes, in another part of rxe.
+            // rxe checks the buffer of a READ or an atomic only when the response comes.
             let status = if access == Access::REMOTE_WRITE { rig.bad_local_key() } else { WcStatus::LOCAL_PROTECTION_ERROR };
             verb.fails(rig, &a, rig.context.alloc_pd()?.buffer(8)?, region.remote(0), status)?;
         }

@@ -69,7 +69,7 @@ impl Raw {
     }
 
     fn post(&self, list: &[SendWr<'_>]) -> Result<(), BadRequest> {
-        // SAFETY: no reference to the memory exists.
+        // SAFETY: requests name only the leaked memory of `Raw`, or regions. No reference to either exists.
         unsafe { self.qp.post_send(list) }
     }
 
@@ -88,7 +88,8 @@ impl Raw {
     }
 
     fn byte(&self, offset: usize) -> u8 {
-        // SAFETY: the tests' offsets lie inside.
+        assert!(offset < 4096);
+        // SAFETY: `memory` is a leaked block of 4,096 bytes, and the offset has just been checked.
         unsafe { self.memory.add(offset).read_volatile() }
     }
 }
@@ -145,7 +146,7 @@ tests! {
     fn the_raw_layer_sends_through_a_shared_queue_and_a_window(rig) {
         let (srq, window) = (raw::SharedReceiveQueue::create(&rig.pd, 4, 2)?, raw::MemoryWindow::alloc(&rig.pd)?);
         let raw = Raw::new(rig, QpType::RC, EVERYTHING, Some(&srq))?.connect(rig)?;
-        // SAFETY: no reference to the memory exists.
+        // SAFETY: requests name only the leaked memory of `Raw`, or regions. No reference to either exists.
         unsafe { srq.post_recv(&[RecvWr { id: 9, sges: &[raw.mr.sge(10, 1), raw.mr.sge(20, 1)] }]) }?;
         let start = Remote { rkey: window.next_rkey(), ..raw.at(100) };
         let bind = Target::Window { window: &window, region: &raw.mr, start, length: 8, access: Access::REMOTE_WRITE };

@@ -72,7 +72,7 @@ fn soft0_and_rxe_agree_on_random_verb_sequences() {
         "LOCAL_LENGTH_ERROR",
         "FLUSHED",
     ] {
-        assert!(soft.contains(status), "no game met {status}");
+        assert!(soft.contains(status), "no sequence met {status}");
     }
 }
 
