@@ -169,10 +169,15 @@ pub(crate) fn publish(ring: LockedRing<'_>) {
 #[inline(never)]
 pub(crate) fn wait_for_room(ring: LockedRing<'_>, slots: u64) -> bool {
     let (lock, link) = (Guard::source(&ring), ring.link);
-    publish(ring);
-    Wait::new(link, Activity::ROOM, ROOM_TIMEOUT.into())
-        .until(|| lock.lock().producer.has_room(slots).then_some(()))
-        .is_ok()
+    drop(ring);
+    let look = || {
+        let ring = lock.lock();
+        let has_room = ring.producer.has_room(slots);
+        // An open batch, of this thread or another, may be what fills the ring.
+        publish(ring);
+        has_room.then_some(())
+    };
+    Wait::new(link, Activity::ROOM, ROOM_TIMEOUT.into()).until(look).is_ok()
 }
 
 /// The post and the poll of the hypercall data path.
