@@ -20,9 +20,7 @@ fn listen(rig: &Rig) -> Result<(Listener<UD>, u16)> {
 
 fn look_up(rig: &Rig, port: u16, private_data: &[u8]) -> Result<Lookup> {
     let host = own_ip(rig).to_string();
-    rig.context
-        .resolve_with::<UD>(&host, port, &Options::default(), PATIENCE)?
-        .look_up(private_data)
+    rig.context.resolve_with::<UD>(&host, port, &Options::default(), TIMEOUT)?.look_up(private_data)
 }
 
 fn new_qp(rig: &Rig, cq: &CompletionQueue) -> Result<QueuePair<UD>> {
@@ -45,24 +43,24 @@ tests! {
         let (asked, answered) = (pattern(1, 180), pattern(2, 136));
         assert!(refused(look_up(rig, port, &[0; 181]), Errno::EINVAL).contains("carries 180"));
         let lookup = look_up(rig, port, &asked)?;
-        let request = listener.next_request(PATIENCE)?;
+        let request = listener.next_request(TIMEOUT)?;
         assert_eq!((request.private_data(), lookup.wait(MOMENT)), (&*asked, Err(Error::TimedOut)));
         request.reply(&qp, &answered)?;
 
-        let destination = lookup.finish(PATIENCE)?;
+        let destination = lookup.finish(TIMEOUT)?;
         assert_eq!((destination.qp_number, destination.qkey, &destination.private_data), (qp.number(), UDP_QKEY, &answered));
         reaches(rig, &destination, &qp)?;
     }
 
     fn a_look_up_is_rejected_or_finds_no_listener(rig) {
         let (listener, port) = listen(rig)?;
-        let failure = |lookup: Lookup| lookup.finish(PATIENCE).map(drop);
+        let failure = |lookup: Lookup| lookup.finish(TIMEOUT).map(drop);
         let lookup = look_up(rig, port, &[])?;
-        listener.next_request(PATIENCE)?.reject(b"no")?;
+        listener.next_request(TIMEOUT)?.reject(b"no")?;
         assert_eq!(failure(lookup), Err(ConnectError::Rejected(padded(b"no", 136)).into()));
 
         let lookup = look_up(rig, port, &[])?;
-        drop(listener.next_request(PATIENCE)?);
+        drop(listener.next_request(TIMEOUT)?);
         assert_eq!(failure(lookup), Err(ConnectError::Rejected(padded(b"", 136)).into()));
 
         drop(listener);
@@ -72,9 +70,9 @@ tests! {
     fn a_group_that_is_joined_by_address_reaches_its_members(rig) {
         let mut options = Options::default();
         options.source = Some((own_ip(rig), 0).into());
-        let member = rig.context.join_multicast(&GROUP.to_string(), &options, PATIENCE)?;
+        let member = rig.context.join_multicast(&GROUP.to_string(), &options, TIMEOUT)?;
         options.send_only = true;
-        let sender = rig.context.join_multicast(&GROUP.to_string(), &options, PATIENCE)?;
+        let sender = rig.context.join_multicast(&GROUP.to_string(), &options, TIMEOUT)?;
         let [ours, theirs] = [&member, &sender].map(MulticastGroup::destination);
         assert!(ours.address.dgid.is_multicast() && ours.address.dgid.0.ends_with(&[1, 2, 3]), "{ours:?}");
         assert_eq!((theirs.address.dgid, theirs.qp_number, theirs.qkey), (ours.address.dgid, MULTICAST_QPN, UDP_QKEY));
@@ -95,7 +93,7 @@ tests! {
 
         id.join_multicast(GROUP, false)?;
         refused(id.join_multicast(GROUP, false), Errno::EADDRINUSE);
-        let event = id.get_event(PATIENCE)?;
+        let event = id.get_event(TIMEOUT)?;
         assert_eq!((event.kind, event.peer), (CmEventKind::MULTICAST_JOIN, Some((GROUP, 0).into())));
         id.leave_multicast(GROUP)?;
         refused(id.leave_multicast(GROUP), Errno::EADDRNOTAVAIL);

@@ -31,7 +31,7 @@ fn make_ready(id: &Id, qp: &raw::QueuePair) -> Result<()> {
 
 #[track_caller]
 fn expect(channel: &EventChannel, id: &Id, kind: CmEventKind) -> Event {
-    let event = channel.get_event(PATIENCE).expect("an event comes");
+    let event = channel.get_event(TIMEOUT).expect("an event comes");
     assert_eq!((event.id, event.kind), (id.handle(), kind), "{event:?}");
     event
 }
@@ -42,9 +42,9 @@ fn stays_quiet(channel: &EventChannel) {
 }
 
 fn resolve(channel: &EventChannel, id: &Id, peer: SocketAddr) -> Result<()> {
-    id.resolve_addr(None, peer, PATIENCE)?;
+    id.resolve_addr(None, peer, TIMEOUT)?;
     expect(channel, id, CmEventKind::ADDRESS_RESOLVED);
-    id.resolve_route(PATIENCE)?;
+    id.resolve_route(TIMEOUT)?;
     expect(channel, id, CmEventKind::ROUTE_RESOLVED);
     Ok(())
 }
@@ -80,9 +80,9 @@ tests! {
 
         // Linux tells the end that has disconnected only when the other has answered.
         client.disconnect()?;
-        assert_eq!(server.get_event(PATIENCE)?.kind, CmEventKind::DISCONNECTED);
+        assert_eq!(server.get_event(TIMEOUT)?.kind, CmEventKind::DISCONNECTED);
         server.disconnect()?;
-        assert_eq!(client.get_event(PATIENCE)?.kind, CmEventKind::DISCONNECTED);
+        assert_eq!(client.get_event(TIMEOUT)?.kind, CmEventKind::DISCONNECTED);
     }
 
     fn a_client_may_reject_the_response_and_cannot_disconnect_early(rig) {
@@ -113,10 +113,10 @@ tests! {
             stays_quiet(&channel);
             assert_eq!(set.wait(MOMENT), Err(Error::TimedOut));
             match round {
-                0 => id.resolve_addr(None, (own_ip(rig), 7).into(), PATIENCE)?,
-                _ => id.resolve_route(PATIENCE)?,
+                0 => id.resolve_addr(None, (own_ip(rig), 7).into(), TIMEOUT)?,
+                _ => id.resolve_route(TIMEOUT)?,
             }
-            assert_eq!((set.wait(PATIENCE)?, channel.get_event(Duration::ZERO)?.kind), (7, kind));
+            assert_eq!((set.wait(TIMEOUT)?, channel.get_event(Duration::ZERO)?.kind), (7, kind));
         }
     }
 
@@ -124,15 +124,15 @@ tests! {
         let [old, new] = [EventChannel::create(&rig.context)?, EventChannel::create(&rig.context)?];
         let id = new_id(rig, Some(&old))?;
         stays_quiet(&new);
-        id.resolve_addr(None, (own_ip(rig), 7).into(), PATIENCE)?;
+        id.resolve_addr(None, (own_ip(rig), 7).into(), TIMEOUT)?;
         id.migrate(Some(&new))?;
         stays_quiet(&old);
         expect(&new, &id, CmEventKind::ADDRESS_RESOLVED);
 
         id.migrate(None)?;
-        id.resolve_route(PATIENCE)?;
+        id.resolve_route(TIMEOUT)?;
         stays_quiet(&new);
-        assert_eq!(id.get_event(PATIENCE)?.kind, CmEventKind::ROUTE_RESOLVED);
+        assert_eq!(id.get_event(TIMEOUT)?.kind, CmEventKind::ROUTE_RESOLVED);
         let foreign = EventChannel::create(&kernel_verbs::Context::open()?)?;
         refused(id.migrate(Some(&foreign)), Errno::EINVAL);
     }
@@ -141,13 +141,13 @@ tests! {
         let channel = EventChannel::create(&rig.context)?;
         let ids = (0..50).map(|_| new_id(rig, Some(&channel))).collect::<Result<alloc::vec::Vec<_>>>()?;
         // An identifier that is dropped takes its events with it.
-        new_id(rig, Some(&channel))?.resolve_addr(None, (own_ip(rig), 7).into(), PATIENCE)?;
+        new_id(rig, Some(&channel))?.resolve_addr(None, (own_ip(rig), 7).into(), TIMEOUT)?;
         stays_quiet(&channel);
 
         let before = counters().hypercalls;
         assert_eq!(channel.get_event(Duration::ZERO).err(), Some(Error::TimedOut));
-        ids[31].resolve_addr(None, (own_ip(rig), 7).into(), PATIENCE)?;
-        let event = rig.context.block_on(PATIENCE, channel.get_event_async())??;
+        ids[31].resolve_addr(None, (own_ip(rig), 7).into(), TIMEOUT)?;
+        let event = rig.context.block_on(TIMEOUT, channel.get_event_async())??;
         assert_eq!(event.id, ids[31].handle());
         stays_quiet(&channel);
         // One to resolve, one for the event, and one that finds no second event.
@@ -175,7 +175,7 @@ tests! {
     fn calls_out_of_order_or_range_are_refused(rig) {
         let (id, qp) = (new_id(rig, None)?, new_qp(rig)?);
         for outcome in [
-            id.resolve_route(PATIENCE),
+            id.resolve_route(TIMEOUT),
             id.init_qp_attr(QpState::INIT).map(drop),
             id.connect(Some(&qp), ConnParam::default(), &[]),
             id.accept(&qp, ConnParam::default(), &[]),
@@ -196,7 +196,7 @@ tests! {
         refused(id.bind_addr(address), Errno::EINVAL);
         id.listen(1)?;
         refused(id.listen(1), Errno::EINVAL);
-        refused(id.resolve_addr(None, address, PATIENCE), Errno::EINVAL);
+        refused(id.resolve_addr(None, address, TIMEOUT), Errno::EINVAL);
         refused(id.set_option(CmOption::AF_ONLY, 1), Errno::EINVAL);
     }
 }

@@ -38,7 +38,7 @@ tests! {
             if !arms_first {
                 rig.a.arm(Notify::Any);
             }
-            rig.a.wait_event(PATIENCE)?;
+            rig.a.wait_event(TIMEOUT)?;
             assert!(rig.a.poll()?.is_some());
         }
     }
@@ -51,7 +51,7 @@ tests! {
         assert_eq!(rig.a.wait_event(MOMENT), Err(Error::TimedOut));
         rig.b.arm(Notify::Any);
         a.post(Request::write((), Remote::default()))?;
-        assert_eq!(CompletionQueue::wait_any_event(&[&rig.b, &rig.a], PATIENCE)?, 1);
+        assert_eq!(CompletionQueue::wait_any_event(&[&rig.b, &rig.a], TIMEOUT)?, 1);
     }
 
     fn a_solicited_wait_sleeps_through_other_completions(rig) {
@@ -65,11 +65,11 @@ tests! {
             assert_eq!(rig.b.wait_event(MOMENT), Err(Error::TimedOut));
         }
         a.post(Request::send(()).solicited())?;
-        rig.b.wait_event(PATIENCE)?;
+        rig.b.wait_event(TIMEOUT)?;
         succeeds(&rig.b, 0, WcOpcode::RECEIVE);
         assert!(succeeds(&rig.b, 1, WcOpcode::RECEIVE).flags.contains(WcFlags::SOLICITED));
         a.post(Request::write(Inline(&[1]), Remote::default()))?;
-        rig.a.wait_event(PATIENCE)?;
+        rig.a.wait_event(TIMEOUT)?;
     }
 
     fn a_future_gives_the_next_completion(rig) {
@@ -84,13 +84,13 @@ tests! {
             }
             Ok::<_, Error>(())
         };
-        rig.context.block_on(PATIENCE, exchange)??;
+        rig.context.block_on(TIMEOUT, exchange)??;
 
         let mut pending = pin!(rig.a.next());
         assert!(pending.as_mut().poll(&mut task::Context::from_waker(Waker::noop())).is_pending());
         assert_eq!(rig.context.wake_tasks(MOMENT), Err(Error::TimedOut));
         a.post(Request::write((), Remote::default()))?;
-        rig.context.wake_tasks(PATIENCE)?;
+        rig.context.wake_tasks(TIMEOUT)?;
         assert!(pending.poll(&mut task::Context::from_waker(Waker::noop())).is_ready());
     }
 
@@ -126,10 +126,10 @@ tests! {
         let (a, _b) = deep_pair(rig, &cq)?;
         a.post_all((0..300).map(|_| Request::write((), Remote::default())))?;
         rig.expect_event(EventKind::CQ_ERROR, Subject::Cq(cq.handle()));
-        assert_eq!(core::iter::repeat_with(|| cq.wait(PATIENCE)).find_map(Result::err), Some(Error::Overrun));
+        assert_eq!(core::iter::repeat_with(|| cq.wait(TIMEOUT)).find_map(Result::err), Some(Error::Overrun));
         cq.arm(Notify::Solicited);
-        assert_eq!(cq.wait_event(PATIENCE), Err(Error::Overrun));
-        assert_eq!(rig.context.block_on(PATIENCE, cq.next())?.map(drop), Err(Error::Overrun));
+        assert_eq!(cq.wait_event(TIMEOUT), Err(Error::Overrun));
+        assert_eq!(rig.context.block_on(TIMEOUT, cq.next())?.map(drop), Err(Error::Overrun));
     }
 
     fn a_deadline_is_never_early(rig) {

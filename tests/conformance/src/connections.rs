@@ -32,12 +32,12 @@ impl<'a> Server<'a> {
     }
 
     fn call(&self, terms: &Terms<'_>) -> Result<Handshake> {
-        let route = self.rig.context.resolve(&self.host, self.port, PATIENCE)?;
+        let route = self.rig.context.resolve(&self.host, self.port, TIMEOUT)?;
         route.connect(self.rig.new_qp(&config(&self.rig.a))?, terms)
     }
 
     fn request(&self) -> Result<ConnectRequest> {
-        self.listener().next_request(PATIENCE)
+        self.listener().next_request(TIMEOUT)
     }
 
     fn listener(&self) -> &Listener {
@@ -51,7 +51,7 @@ impl<'a> Server<'a> {
     fn connect(&self, [client, server]: [Terms<'_>; 2]) -> Result<[Side; 2]> {
         let calling = self.call(&client)?;
         let answering = self.accept(self.request()?, &server)?;
-        Ok([calling.finish(PATIENCE)?, answering.finish(PATIENCE)?])
+        Ok([calling.finish(TIMEOUT)?, answering.finish(TIMEOUT)?])
     }
 }
 
@@ -61,7 +61,7 @@ pub(crate) fn padded(data: &[u8], length: usize) -> Vec<u8> {
 
 #[track_caller]
 fn failure(handshake: Result<Handshake>) -> ConnectError {
-    match handshake.and_then(|handshake| handshake.finish(PATIENCE)).map(drop) {
+    match handshake.and_then(|handshake| handshake.finish(TIMEOUT)).map(drop) {
         Err(Error::Connect(cause)) => cause,
         other => panic!("{other:?}"),
     }
@@ -85,7 +85,7 @@ tests! {
 
         assert_eq!((to_a.check(), to_a.wait_for_end(MOMENT)), (Ok(()), Err(Error::TimedOut)));
         to_b.disconnect()?;
-        to_a.wait_for_end(PATIENCE)?;
+        to_a.wait_for_end(TIMEOUT)?;
         assert_eq!(to_a.check(), Err(ConnectError::Disconnected.into()));
     }
 
@@ -145,13 +145,13 @@ tests! {
         for victim in 0..2 {
             let mut sides = Vec::from(server.connect([Terms::default(); 2])?);
             sides.remove(victim);
-            sides[0].1.wait_for_end(PATIENCE)?;
+            sides[0].1.wait_for_end(TIMEOUT)?;
         }
     }
 
     fn only_granted_addresses_and_fitting_data_are_taken(rig) {
         let server = Server::new(rig, 1)?;
-        assert!(refused(rig.context.resolve("127.0.0.2", 7, PATIENCE), Errno::EACCES).contains("--cm-connect"));
+        assert!(refused(rig.context.resolve("127.0.0.2", 7, TIMEOUT), Errno::EACCES).contains("--cm-connect"));
         assert!(refused(rig.context.listen("0.0.0.0", 7, 1), Errno::EACCES).contains("--cm-listen"));
         refused(rig.context.listen(&server.host, server.port, 1), Errno::EADDRINUSE);
         assert!(refused(server.call(&Terms::with_data(&[0; 57])), Errno::EINVAL).contains("57 bytes"));
@@ -168,7 +168,7 @@ tests! {
         let answering = server.accept(request, &Terms::default())?;
         assert_eq!(answering.wait(Duration::ZERO), Err(Error::TimedOut));
         let [a, b] = [calling, answering].map(|handshake| {
-            handshake.wait(PATIENCE)?;
+            handshake.wait(TIMEOUT)?;
             handshake.wait(Duration::ZERO)?;
             handshake.finish(Duration::ZERO)
         });
@@ -186,7 +186,7 @@ tests! {
         };
         look();
         // The events of other identifiers do not disturb them either.
-        let _other = rig.context.resolve(&server.host, server.port, PATIENCE)?;
+        let _other = rig.context.resolve(&server.host, server.port, TIMEOUT)?;
         let before = counters().hypercalls;
         look();
         assert_eq!(counters().hypercalls, before);
@@ -205,18 +205,18 @@ tests! {
         assert_eq!((calling.wait(Duration::ZERO), set.wait(MOMENT)), (Err(Error::TimedOut), Err(Error::TimedOut)));
 
         let _answering = server.accept(request, &Terms::default())?;
-        assert_eq!(set.wait(PATIENCE)?, 1);
-        calling.wait(PATIENCE)?;
+        assert_eq!(set.wait(TIMEOUT)?, 1);
+        calling.wait(TIMEOUT)?;
         assert_eq!(set.wait(Duration::ZERO)?, 1);
         let _connected = calling.finish(Duration::ZERO)?;
         set.remove(1);
 
         let _second = server.call(&Terms::default())?;
-        assert_eq!(set.wait(PATIENCE)?, 0);
+        assert_eq!(set.wait(TIMEOUT)?, 0);
         let _request = server.request()?;
         quieten();
         drop(to_b);
-        assert_eq!(set.wait(PATIENCE)?, 2);
+        assert_eq!(set.wait(TIMEOUT)?, 2);
         assert_eq!(to_a.check(), Err(ConnectError::Disconnected.into()));
     }
 
@@ -227,7 +227,7 @@ tests! {
             let (_qp, channel) = server.accept(request, &Terms::with_data(b"yes"))?.finish_async().await?;
             channel.wait_for_end_async().await.map(|()| channel.check())
         });
-        let ending = executor.block_on(PATIENCE, async {
+        let ending = executor.block_on(TIMEOUT, async {
             // This lets the server's task reach its first wait.
             time::timer(MOMENT).await?;
             let (_qp, channel) = server.call(&Terms::default())?.finish_async().await?;
@@ -242,14 +242,14 @@ tests! {
     fn a_source_and_a_type_of_service_hold_for_the_connection(rig) {
         let (server, mut options) = (Server::new(rig, 1)?, Options::default());
         (options.source, options.type_of_service) = (Some((own_ip(rig), 0).into()), Some(0x68));
-        let route = rig.context.resolve_with::<RC>(&server.host, server.port, &options, PATIENCE)?;
+        let route = rig.context.resolve_with::<RC>(&server.host, server.port, &options, TIMEOUT)?;
         let (source, destination) = (route.local_addr()?, route.peer());
         assert!(source.ip() == own_ip(rig) && ![0, server.port].contains(&source.port()), "{source}");
         assert_eq!(destination, server.listener().local_addr()?);
 
         let calling = route.connect(rig.new_qp(&config(&rig.a))?, &Terms::default())?;
         let answering = server.accept(server.request()?, &Terms::default())?;
-        let sides = [calling.finish(PATIENCE)?, answering.finish(PATIENCE)?];
+        let sides = [calling.finish(TIMEOUT)?, answering.finish(TIMEOUT)?];
         for ((qp, channel), ends) in sides.iter().zip([(source, destination), (destination, source)]) {
             assert_eq!((channel.local_addr()?, channel.peer()), ends);
             assert_eq!(qp.query()?.address.traffic_class, 0x68);

@@ -107,7 +107,7 @@ impl Sequences<'_> {
         }
         for (cq, count) in [(&self.rig.a, sends), (&self.rig.b, receives)] {
             for _ in 0..count {
-                self.report(&*cq.wait(PATIENCE)?, failure);
+                self.report(&*cq.wait(TIMEOUT)?, failure);
             }
         }
         // What a failed receive holds is undefined.
@@ -125,7 +125,7 @@ impl Sequences<'_> {
         if failure.is_some() {
             self.rig.expect_state(a, QpState::ERROR);
             a.post(Request::send(()).id(99).signalled(false))?;
-            self.report(&*self.rig.a.wait(PATIENCE)?, None);
+            self.report(&*self.rig.a.wait(TIMEOUT)?, None);
         }
         Ok(failure.is_none())
     }

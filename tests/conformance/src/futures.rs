@@ -23,7 +23,7 @@ tests! {
         for (token, qp, cq) in [(2, &b, &rig.b), (1, &a, &rig.a), (2, &b, &rig.b)] {
             qp.post(empty_write(token))?;
             // It stays ready until it has been polled.
-            assert_eq!([set.wait(PATIENCE)?, set.wait(PATIENCE)?], [token; 2]);
+            assert_eq!([set.wait(TIMEOUT)?, set.wait(TIMEOUT)?], [token; 2]);
             assert_eq!(cq.poll()?.map(|completion| completion.id), Some(token));
             assert_eq!(set.wait(MOMENT), Err(Error::TimedOut));
         }
@@ -33,7 +33,7 @@ tests! {
         let (a, _b) = rig.pair::<RC>()?;
         assert_eq!(rig.context.block_on(MOMENT, rig.a.ready()), Err(Error::TimedOut));
         a.post(empty_write(7))?;
-        rig.context.block_on(PATIENCE, rig.a.ready())??;
+        rig.context.block_on(TIMEOUT, rig.a.ready())??;
         assert_eq!(rig.a.poll()?.map(|completion| completion.id), Some(7));
     }
 
@@ -48,11 +48,11 @@ tests! {
         a.post(empty_write(5))?;
 
         for (future, id, byte) in [(read, 4, 5), (receive, 9, 6), (write, 2, 5)] {
-            let mut completion = rig.context.block_on(PATIENCE, future)??.check()?;
+            let mut completion = rig.context.block_on(TIMEOUT, future)??.check()?;
             assert_eq!((completion.id, completion.take_buffer().map(|buffer| buffer[0])), (id, Some(byte)));
         }
         rig.a.arm(Notify::Any);
-        rig.a.wait_event(PATIENCE)?;
+        rig.a.wait_event(TIMEOUT)?;
         [1, 3, 5].into_iter().for_each(|id| _ = completes(&rig.a, id, WcStatus::SUCCESS));
         stays_empty(&rig.a);
         stays_empty(&rig.b);
@@ -64,7 +64,7 @@ tests! {
         a.post(empty_write(2))?;
         succeeds(&rig.a, 2, WcOpcode::WRITE);
         drop(a);
-        assert_eq!(rig.context.block_on(PATIENCE, first)??.id, 1);
+        assert_eq!(rig.context.block_on(TIMEOUT, first)??.id, 1);
     }
 
     fn a_dropped_future_leaves_its_completion_to_a_poll(rig) {
@@ -83,13 +83,13 @@ tests! {
         let (a, b) = rig.pair::<RC>()?;
         let (flushed, lost) = (a.post_receive_async(1, ())?, b.post_receive_async(2, rig.pd.buffer(1)?)?);
         a.flush()?;
-        assert_eq!(rig.context.block_on(PATIENCE, flushed)??.status, WcStatus::FLUSHED);
+        assert_eq!(rig.context.block_on(TIMEOUT, flushed)??.status, WcStatus::FLUSHED);
 
         // The task is asleep when the QP goes, so only a wake-up can end it.
         let executor = Executor::new();
         let task = executor.spawn(lost);
-        executor.block_on(PATIENCE, time::timer(MOMENT))??;
+        executor.block_on(TIMEOUT, time::timer(MOMENT))??;
         assert_eq!(b.destroy()?.len(), 1);
-        refused(executor.block_on(PATIENCE, task)?, Errno::ENOENT);
+        refused(executor.block_on(TIMEOUT, task)?, Errno::ENOENT);
     }
 }

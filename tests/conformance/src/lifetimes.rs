@@ -44,7 +44,7 @@ fn is_registered(rig: &Rig, remote: Remote) -> Result<bool> {
     let cq = rig.context.create_cq(64)?;
     let (a, _b) = rig.pair_of::<RC>([config(&cq), config(&cq)], |_| {})?;
     a.post(Request::read(rig.pd.buffer(1)?, remote))?;
-    Ok(cq.wait(PATIENCE)?.status == WcStatus::SUCCESS)
+    Ok(cq.wait(TIMEOUT)?.status == WcStatus::SUCCESS)
 }
 
 fn hypercalls_in(action: impl FnOnce()) -> u64 {
@@ -65,7 +65,7 @@ tests! {
         assert_eq!(hypercalls_in(move || drop((shared, region, ah))), 0);
 
         rig.a.arm(Notify::Any);
-        rig.a.wait_event(PATIENCE)?;
+        rig.a.wait_event(TIMEOUT)?;
         let in_the_poll = hypercalls_in(|| assert_eq!(rig.a.poll().unwrap().unwrap().status, WcStatus::SUCCESS));
         assert_eq!(in_the_poll, hypercalls_in(|| assert!(rig.a.poll().unwrap().is_none())));
         assert_eq!(hypercalls_in(|| ud.post(send_to(&other_ah)).unwrap()), in_a_post);

@@ -80,7 +80,7 @@ impl Raw {
     fn next(&self, rig: &Rig) -> (u64, WcStatus) {
         let mut wc = [WorkCompletion::default()];
         rig.context
-            .wait_until(Wake::COMPLETION, PATIENCE, || {
+            .wait_until(Wake::COMPLETION, TIMEOUT, || {
                 (self.cq.poll(&mut wc) == Ok(1)).then_some(())
             })
             .unwrap();
@@ -225,7 +225,7 @@ tests! {
         time::sleep_until(MOMENT);
         let mut batch = a.batch();
         batch.post(Request::write((), Remote::default()))?;
-        assert!(refused(rig.context.resolve(&long_name, 1, PATIENCE), Errno::EINVAL).contains("do not fit"));
+        assert!(refused(rig.context.resolve(&long_name, 1, TIMEOUT), Errno::EINVAL).contains("do not fit"));
         drop(batch);
         succeeds(&rig.a, 0, WcOpcode::WRITE);
     }
@@ -251,7 +251,7 @@ tests! {
             ud.post(Request::send(pool.pop().unwrap()).to(&ah, ud.number(), QKEY))?;
             assert!(a.post(Request::send(Inline(&[0; 300]))).is_err());
             for cq in [&rig.a, &rig.a, &rig.b] {
-                pool.append(cq.wait(PATIENCE)?.check()?.take_buffers());
+                pool.append(cq.wait(TIMEOUT)?.check()?.take_buffers());
             }
             assert!(rig.a.poll()?.is_none());
         }

@@ -10,7 +10,7 @@ use kernel_verbs::*;
 use crate::Runtime;
 
 /// Only a failure waits this long, even under nested emulation.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a test looks for something that must not come.
 pub const MOMENT: Duration = Duration::from_millis(30);
 pub const QKEY: u32 = 0x1234_5678;
@@ -97,14 +97,14 @@ impl Rig {
     #[track_caller]
     pub fn expect_landing(&self, region: &Region, bytes: &[u8]) {
         let landed = || (contents(region).starts_with(bytes)).then_some(());
-        self.context.wait_until(Wake::MEMORY, PATIENCE, landed).expect("the bytes land");
+        self.context.wait_until(Wake::MEMORY, TIMEOUT, landed).expect("the bytes land");
     }
 
     /// Waits for this event, past any others.
     #[track_caller]
     pub fn expect_event(&self, kind: EventKind, subject: Subject) {
         loop {
-            let event = self.context.next_event(PATIENCE).expect("the event comes");
+            let event = self.context.next_event(TIMEOUT).expect("the event comes");
             if event.kind == kind {
                 return assert_eq!(event.subject, subject);
             }
@@ -115,7 +115,7 @@ impl Rig {
     #[track_caller]
     pub fn expect_state<T>(&self, qp: &QueuePair<T>, state: QpState) {
         let reached = || (qp.query().expect("the QP exists").state == state).then_some(());
-        let deadline = time::Instant::now() + PATIENCE;
+        let deadline = time::Instant::now() + TIMEOUT;
         while reached().is_none() {
             assert!(
                 time::Instant::now() < deadline,
@@ -153,7 +153,7 @@ pub fn contents(region: &Region) -> Vec<u8> {
 
 #[track_caller]
 pub fn completes(cq: &CompletionQueue, id: u64, status: WcStatus) -> Completion {
-    let completion = cq.wait(PATIENCE).expect("a completion comes");
+    let completion = cq.wait(TIMEOUT).expect("a completion comes");
     assert_eq!((completion.id, completion.status), (id, status), "{completion:?}");
     completion
 }
