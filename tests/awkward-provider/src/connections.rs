@@ -52,6 +52,10 @@ unsafe fn read_address(address: *const c_void) -> Result<SocketAddr> {
     address.try_into().map_err(|_| Error::invalid(""))
 }
 
+fn is_multicast(kind: CmEventKind) -> bool {
+    matches!(kind, CmEventKind::MULTICAST_JOIN | CmEventKind::MULTICAST_ERROR)
+}
+
 fn write_address(storage: &mut libc::sockaddr_storage, address: Option<SocketAddr>) {
     if let Some(address) = address.map(SocketAddrAny::from) {
         let (from, to) = (address.as_ptr().cast::<u8>(), ptr::from_mut(storage).cast());
@@ -150,7 +154,7 @@ impl Hardware {
                 qkey: record.qkey,
             };
             ud.ah_attr.is_global |= u8::from(HABITS.grh);
-            if matches!(record.kind, CmEventKind::MULTICAST_JOIN | CmEventKind::MULTICAST_ERROR) {
+            if is_multicast(record.kind) {
                 let group = record.peer.get().map(|peer| peer.ip());
                 let joined =
                     Record::private(id).tokens.iter().find(|(other, _)| Some(other.ip()) == group);
@@ -303,7 +307,14 @@ export! {
 
     fn rdma_leave_multicast(cm: *mut rdma_cm_id, address: *const c_void) -> Status {
         let group = read_address(address)?;
-        Record::private(cm).tokens.retain(|(other, _)| *other != group);
+        // Linux drops the unread events of the group.
+        for (_, token) in Record::private(cm).tokens.extract_if(.., |(other, _)| *other == group) {
+            Record::private((*cm).channel).events.discard(|&event| {
+                let rdma_cm_event { id, event: kind, ud, .. } = *event;
+                let is_of_group = id == cm && is_multicast(CmEventKind(kind)) && ud.private_data.addr() == token;
+                is_of_group.then(|| Record::free(event)).is_some()
+            });
+        }
         hardware.call(cm, |soft, id| soft.leave_multicast(id, group.ip()))?
     }
 }

@@ -3,7 +3,7 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -15,6 +15,12 @@ use crate::products::{in_lab, target_dir, workspace};
 /// host-hca tells providers apart by the names of their files. The library has a copy for each of
 /// these, and the first is one that host-hca does not know.
 const PROVIDERS: [&str; 3] = ["awkward", "mlx5", "vmw_pvrdma"];
+
+/// QEMU links libibverbs too, and must get the real one.
+const QEMU_WRAPPER: &str = "#!/bin/sh
+unset LD_LIBRARY_PATH
+PATH=${PATH#*:} exec qemu-system-x86_64 \"$@\"
+";
 
 /// A set of habits, for the commands that it is applied to. Each process has a fabric of its own.
 pub struct Awkward {
@@ -49,9 +55,10 @@ impl Awkward {
     }
 
     /// The variables that make a program find this provider in place of the host's libraries.
-    pub fn environment(&self) -> [(&'static str, OsString); 4] {
+    pub fn environment(&self) -> [(&'static str, OsString); 5] {
         [
             ("LD_LIBRARY_PATH", directory().join(&self.provider).into()),
+            ("PATH", crate::path_with(&directory().join("bin")).into()),
             ("SYSFS_PATH", directory().into()),
             ("AWKWARD_HABITS", self.habits.clone().into()),
             ("AWKWARD_DIRECTORY", self.signals.path().into()),
@@ -76,7 +83,8 @@ impl Awkward {
     }
 }
 
-/// Holds a directory of libraries for each of [`PROVIDERS`], and a sysfs that lists the device.
+/// Holds a directory of libraries for each of [`PROVIDERS`], QEMU's wrapper, and
+/// a sysfs that lists the device.
 pub(crate) fn directory() -> &'static Path {
     static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| {
         let directory = target_dir().join("awkward-provider");
@@ -119,6 +127,15 @@ fn build(directory: &Path) {
                 assert_eq!(error.kind(), std::io::ErrorKind::AlreadyExists);
             }
         }
+    }
+    let wrapper = directory.join("bin/qemu-system-x86_64");
+    if fs::read_to_string(&wrapper).ok().as_deref() != Some(QEMU_WRAPPER) {
+        let staged = linked.with_extension("sh");
+        fs::create_dir_all(directory.join("bin"))
+            .and_then(|()| fs::write(&staged, QEMU_WRAPPER))
+            .and_then(|()| fs::set_permissions(&staged, fs::Permissions::from_mode(0o755)))
+            .and_then(|()| fs::rename(&staged, wrapper))
+            .expect("the directory is writable");
     }
     fs::remove_file(linked).expect("the directory is writable");
 }
