@@ -1,4 +1,5 @@
-//! Builds the benchmark images and the loader of Hermit OS, and lists them for `image.rs` to embed.
+//! Builds the images of the benchmarks, of the conformance suite and of Hermit OS's loader, and lists
+//! them for `image.rs` to embed.
 
 mod image_build;
 
@@ -6,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 /// Each is a package with one binary of the same name.
-const IMAGES: &[&str] = &["bench-lat", "bench-bw", "hermit-os-loader"];
+const IMAGES: &[&str] = &["bench-lat", "bench-bw", "conformance-guest", "hermit-os-loader"];
 /// Everything in the workspace that those packages are built from.
 const SOURCES: &[&str] = &[
     "Cargo.toml",
@@ -18,6 +19,7 @@ const SOURCES: &[&str] = &[
     "kernel-verbs",
     "perftest/Cargo.toml",
     "perftest/src",
+    "tests/conformance",
 ];
 
 fn main() {

@@ -57,7 +57,7 @@ enum Command {
     /// List the RDMA devices, with their ports and GIDs
     Devices(devices::Flags),
     /// Check that this machine can run guests, and say how to mend what is wrong
-    Doctor,
+    Doctor(doctor::Flags),
     /// Serve one device to many guests, or ask such a service what it is doing
     Proxy(service::Flags),
     /// Look a path up in OpenSM's path record dump, as a guest would
@@ -81,7 +81,7 @@ fn main() -> ExitCode {
         Command::Bw(flags) => bench::main(Kind::Bandwidth, &flags),
         Command::Run(flags) => run::main(flags),
         Command::Devices(flags) => devices::main(&flags).map(|()| 0),
-        Command::Doctor => doctor::main(),
+        Command::Doctor(flags) => doctor::main(&flags),
         Command::Proxy(flags) => service::main(&flags).map(|()| 0),
         Command::Resolve(flags) => resolve::main(&flags).map(|()| 0),
         Command::Plot(flags) => plot::main(&flags).map(|()| 0),

@@ -49,7 +49,7 @@ tests! {
         let wc = succeeds(&rig.b, 0, WcOpcode::RECEIVE);
         let expected = (port.attr.lid + u16::from(bits / 2), sl, bits, port.pkey_index);
         assert_eq!((wc.slid, wc.sl, wc.dlid_path_bits, wc.pkey_index), expected);
-        assert_ne!(rig.context.query_pkey(1, port.pkey_index.into())?, 0);
+        assert_ne!(rig.context.query_pkey(rig.port.number, port.pkey_index.into())?, 0);
     }
 
     fn datagrams_with_a_wrong_qkey_or_qp_are_dropped(rig) {

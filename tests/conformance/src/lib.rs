@@ -68,20 +68,31 @@ pub struct Runtime {
     pub scattered: fn(usize) -> &'static mut [u8],
 }
 
-/// Runs the tests whose names contain `filter`, or with `--list` names them all.
+/// Runs the tests whose names contain `filter` on port 1, or with `--list` names them all.
 pub fn run(runtime: Runtime, filter: &str) {
     let tests = MODULES.iter().copied().flatten();
     if filter == "--list" {
         return tests.for_each(|(name, _)| (runtime.print)(format_args!("{name}")));
     }
+    let mut tests = tests.filter(|(name, _)| name.contains(filter)).peekable();
+    assert!(tests.peek().is_some(), "no test matches {filter:?}");
+    run_each(runtime, tests);
+}
+
+/// Runs all tests but the first `skipped`, on `port`.
+pub fn run_on_port(runtime: Runtime, port: u8, skipped: usize) {
+    rig::PORT.store(port, core::sync::atomic::Ordering::Relaxed);
+    run_each(runtime, MODULES.iter().copied().flatten().skip(skipped));
+}
+
+fn run_each(runtime: Runtime, tests: impl Iterator<Item = &'static Test>) {
     let mut count = 0;
-    for (name, test) in tests.filter(|(name, _)| name.contains(filter)) {
+    for (name, test) in tests {
         (runtime.print)(format_args!("{name}"));
         rig::Rig::new(runtime)
             .and_then(|rig| test(&rig))
             .unwrap_or_else(|error| panic!("{name}: {error}"));
         count += 1;
     }
-    assert!(count > 0, "no test matches {filter:?}");
     (runtime.print)(format_args!("{count} tests passed"));
 }

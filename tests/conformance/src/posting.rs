@@ -41,7 +41,7 @@ impl Raw {
             access: Access::REMOTE,
             dest_qpn: self.qp.number(),
             path_mtu: Mtu::B1024,
-            port: 1,
+            port: rig.port.number,
             timeout: 18,
             retry_count: 7,
             rnr_retry: 7,

@@ -2,6 +2,7 @@
 
 use alloc::vec;
 use alloc::vec::Vec;
+use core::sync::atomic::{AtomicU8, Ordering};
 use core::time::Duration;
 
 use kernel_verbs::transport::Connected;
@@ -22,6 +23,9 @@ pub const CAPACITY: QpCapacity = QpCapacity {
     max_inline_data: 256,
 };
 
+/// The number of the port that every [`Rig`] uses.
+pub static PORT: AtomicU8 = AtomicU8::new(1);
+
 /// Side A makes requests and side B answers. Each has a CQ of its own.
 pub struct Rig {
     pub runtime: Runtime,
@@ -37,7 +41,7 @@ pub type Pair<T> = (QueuePair<T>, QueuePair<T>);
 impl Rig {
     pub fn new(runtime: Runtime) -> Result<Self> {
         let context = Context::open()?;
-        let (port, pd) = (context.port(1)?, context.alloc_pd()?);
+        let (port, pd) = (context.port(PORT.load(Ordering::Relaxed))?, context.alloc_pd()?);
         Ok(Self {
             runtime,
             port,

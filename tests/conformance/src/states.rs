@@ -14,18 +14,18 @@ fn moved_to(state: QpState) -> QpAttr {
 
 tests! {
     fn the_device_describes_itself(rig) {
-        let (device, port) = (rig.context.device(), rig.context.query_port(1)?);
+        let (device, port) = (rig.context.device(), rig.context.query_port(rig.port.number)?);
         assert!(device.features.contains(DeviceFeatures::ATOMICS) && device.node_guid != 0 && !device.name().is_empty());
         assert!(port.state == PortState::ACTIVE && port.active_mtu.bytes() >= 1024 && port.max_message_size >= 1 << 21);
-        assert_eq!(rig.context.query_gid(1, rig.port.gid_index.into())?.gid, rig.port.gid);
-        assert_eq!(rig.context.query_pkey(1, 0)?, 0xffff);
+        assert_eq!(rig.context.query_gid(rig.port.number, rig.port.gid_index.into())?.gid, rig.port.gid);
+        assert_eq!(rig.context.query_pkey(rig.port.number, 0)?, 0xffff);
         assert!(refused(rig.context.query_port(9), Errno::EINVAL).contains("no port 9"));
-        refused(rig.context.query_gid(1, port.gid_table_len), Errno::EINVAL);
+        refused(rig.context.query_gid(rig.port.number, port.gid_table_len), Errno::EINVAL);
     }
 
     /// On rxe, entry 0 is link-local and reaches nobody.
     fn the_default_gid_is_routable(rig) {
-        let entry = rig.context.query_gid(1, rig.port.gid_index.into())?;
+        let entry = rig.context.query_gid(rig.port.number, rig.port.gid_index.into())?;
         let roce = rig.port.attr.link_layer == LinkLayer::ETHERNET;
         assert_eq!(entry.kind, if roce { GidKind::ROCE_V2 } else { GidKind::INFINIBAND });
         assert_eq!(core::net::Ipv6Addr::from(entry.gid).is_unicast_link_local(), !roce);
@@ -88,7 +88,7 @@ tests! {
         for (transport, masks) in moves {
             let init = raw::QpInit::new(transport, &cq, CAPACITY);
             let qp = raw::QueuePair::create(&rig.pd, &init)?;
-            let attr = QpAttr { port: 1, path_mtu: Mtu::B1024, address: rig.port.own_address(), ..QpAttr::default() };
+            let attr = QpAttr { port: rig.port.number, path_mtu: Mtu::B1024, address: rig.port.own_address(), ..QpAttr::default() };
             refused(qp.modify(&QpAttr { state: QpState::RTS, ..attr }, masks[2] | Mask::STATE), Errno::EINVAL);
             for (state, mask) in [QpState::INIT, QpState::RTR, QpState::RTS].into_iter().zip(masks) {
                 let (attr, mask) = (QpAttr { state, ..attr }, mask | Mask::STATE);

@@ -10,7 +10,7 @@ use std::process::Command;
 use std::sync::{LazyLock, Mutex};
 
 /// The packages whose binaries [`image`] finds.
-const IMAGE_PACKAGES: &[&str] = &["hermit-app-examples", "test-guests"];
+const IMAGE_PACKAGES: &[&str] = &["conformance-guest", "hermit-app-examples", "test-guests"];
 
 /// Whether this runs in the lab, which has no cargo: everything is built before it boots.
 pub fn in_lab() -> bool {

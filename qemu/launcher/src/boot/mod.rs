@@ -6,7 +6,7 @@ mod exit_trailer;
 mod guest;
 mod image;
 mod job_control;
-mod memfd;
+pub mod memfd;
 mod output;
 pub mod qemu;
 mod ram;

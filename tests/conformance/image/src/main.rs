@@ -1,5 +1,5 @@
 //! Runs the conformance suite: all of it, the tests that match the argument, or with
-//! `differential FIRST END` the games of those seeds.
+//! `differential FIRST END` the sequences of those seeds. `--port=N --skip=N` is for `univerbs doctor`.
 
 #![no_std]
 #![no_main]
@@ -19,6 +19,15 @@ fn main() -> kernel_verbs::Result<()> {
         "differential" => {
             let mut seed = || arguments.next().and_then(|seed| seed.parse().ok()).expect("a seed");
             conformance::differential::run(runtime, seed()..seed())?;
+        }
+        first if let Some(port) = first.strip_prefix("--port=") => {
+            let skipped =
+                arguments.next().and_then(|word| word.strip_prefix("--skip=")?.parse().ok());
+            conformance::run_on_port(
+                runtime,
+                port.parse().expect("a port"),
+                skipped.expect("--skip=N"),
+            );
         }
         filter => conformance::run(runtime, filter),
     }

@@ -1,4 +1,4 @@
-//! `univerbs doctor`.
+//! What `univerbs doctor` finds out without running a guest.
 
 use std::io::{self, Write};
 
@@ -22,7 +22,8 @@ enum Finding {
 }
 use Finding::{Fault, Fine, Warning};
 
-pub fn main() -> Result<u8> {
+/// Prints the findings, and returns whether none is a fault.
+pub fn report() -> Result<bool> {
     let mut findings = vec![
         ("QEMU", check_qemu()),
         ("accelerator", check_accelerator()),
@@ -42,7 +43,7 @@ pub fn main() -> Result<u8> {
             }
         }
     }
-    Ok(findings.iter().any(|(_, finding)| matches!(finding, Fault(..))).into())
+    Ok(!findings.iter().any(|(_, finding)| matches!(finding, Fault(..))))
 }
 
 fn check_qemu() -> Finding {
