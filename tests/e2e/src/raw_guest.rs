@@ -236,13 +236,14 @@ impl RawGuest {
         let port = self.call(handle, &QueryPort { port: 1 }, &[])?;
         let on_roce = (port.link_layer == LinkLayer::ETHERNET).into();
         let dgid = self.call(handle, &QueryGid { port: 1, index: u32::from(on_roce) }, &[])?.gid;
+        let features = self.call(handle, &QueryDevice {}, &[])?.features;
         Ok(RawContext {
             cq: self.call(handle, &CreateCq { depth: 4096, ring: place }, &[results])?,
             keys: self.call(handle, &register, &[region])?,
             address: AddressAttr {
                 dgid,
                 dlid: port.lid,
-                is_global: on_roce,
+                is_global: on_roce | u8::from(features.contains(DeviceFeatures::GRH_REQUIRED)),
                 sgid_index: on_roce,
                 hop_limit: 1,
                 port: 1,

@@ -47,9 +47,21 @@ pub struct Spy {
 
 impl Default for Spy {
     fn default() -> Self {
-        let (directory, record) = (TempDir::new().expect("a temporary directory"), Arc::default());
-        let socket = directory.path().join("spy").display().to_string();
+        let record = Arc::default();
         let device = Box::new(Spied { device: SoftHca::default(), record: Arc::clone(&record) });
+        Self::start(device, record)
+    }
+}
+
+impl Spy {
+    /// A proxy on another device, of which nothing is recorded.
+    pub fn on(device: Box<dyn Device>) -> Self {
+        Self::start(device, Arc::default())
+    }
+
+    fn start(device: Box<dyn Device>, record: Arc<Mutex<Record>>) -> Self {
+        let directory = TempDir::new().expect("a temporary directory");
+        let socket = directory.path().join("spy").display().to_string();
         let start = || -> io::Result<_> {
             let (mut proxy, listener) =
                 (Proxy::new(device, Config::default())?, univerbs_proxy::new_socket()?);
@@ -66,9 +78,7 @@ impl Default for Spy {
             _directory: directory,
         }
     }
-}
 
-impl Spy {
     /// The record so far.
     pub fn record(&self) -> MutexGuard<'_, Record> {
         self.record.lock().expect("the proxy has not panicked")

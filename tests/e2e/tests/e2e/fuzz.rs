@@ -13,10 +13,11 @@ use kernel_verbs_abi::command::*;
 use kernel_verbs_abi::shared::Lines;
 use kernel_verbs_abi::submission::{Head, RECEIVE, SHARED_RECEIVE};
 use kernel_verbs_abi::verbs::*;
+use univerbs_host_hca::HostHca;
 use zerocopy::FromBytes;
 
 const STEPS: usize = 300;
-const AWKWARD: [u32; 12] =
+const EDGE_VALUES: [u32; 12] =
     [0, 1, 2, 7, 31, 255, 4095, 4096, 1 << 20, 1 << 31, u32::MAX - 1, u32::MAX];
 const TRANSPORTS: [QpType; 3] = [QpType::RC, QpType::UC, QpType::UD];
 
@@ -32,7 +33,7 @@ struct Tally {
 }
 
 struct Session<'a> {
-    dice: Rng,
+    rng: Rng,
     context: RawContext,
     guest: RawGuest,
     /// All that was ever created, by kind. Some have been destroyed since.
@@ -45,14 +46,14 @@ struct Session<'a> {
 impl Session<'_> {
     fn pick(&mut self, kind: ObjectKind) -> Handle {
         let of_kind: Vec<_> = self.objects.iter().filter(|object| object.0 == kind).collect();
-        self.dice.choice(of_kind).map_or(Handle::NONE, |object| object.1)
+        self.rng.choice(of_kind).map_or(Handle::NONE, |object| object.1)
     }
 
-    fn awkward(&mut self) -> u32 {
-        match self.dice.u8(..4) {
-            0 => self.dice.u32(..),
-            1 => self.dice.choice(&self.objects).map_or(0, |object| object.1.bits),
-            _ => self.dice.choice(AWKWARD).unwrap(),
+    fn edge_value(&mut self) -> u32 {
+        match self.rng.u8(..4) {
+            0 => self.rng.u32(..),
+            1 => self.rng.choice(&self.objects).map_or(0, |object| object.1.bits),
+            _ => self.rng.choice(EDGE_VALUES).unwrap(),
         }
     }
 
@@ -80,13 +81,13 @@ impl Session<'_> {
         mut body: Vec<u8>,
         creates: Option<ObjectKind>,
     ) -> Result<(), Failure> {
-        match self.dice.u8(..18) {
-            0 => body.truncate(self.dice.usize(..=body.len())),
-            1 => verb = Verb(self.dice.u32(..48)),
-            2 => body.iter_mut().for_each(|byte| *byte = self.dice.u8(..)),
+        match self.rng.u8(..18) {
+            0 => body.truncate(self.rng.usize(..=body.len())),
+            1 => verb = Verb(self.rng.u32(..48)),
+            2 => body.iter_mut().for_each(|byte| *byte = self.rng.u8(..)),
             3..6 if body.len() >= 4 => {
-                let at = self.dice.usize(..body.len() / 4) * 4;
-                body[at..at + 4].copy_from_slice(&self.awkward().to_le_bytes());
+                let at = self.rng.usize(..body.len() / 4) * 4;
+                body[at..at + 4].copy_from_slice(&self.edge_value().to_le_bytes());
             }
             _ => {}
         }
@@ -117,11 +118,11 @@ impl Session<'_> {
         use ObjectKind as Kind;
         let [pd, cq, qp, srq] =
             [Kind::PD, Kind::CQ, Kind::QP, Kind::SRQ].map(|kind| self.pick(kind));
-        let (small, address) = (self.dice.u32(1..40), self.context.address);
+        let (small, address) = (self.rng.u32(1..40), self.context.address);
         let (ring, page) = (RingLocation { offset: 0, slots: 32 }, [self.guest.pages(4096)]);
         let membership =
             Membership { qp, gid: Gid([0xff; 16]), lid: 0xc000 + small as u16 % 2, reserved: 0 };
-        match self.dice.u8(..16) {
+        match self.rng.u8(..16) {
             0 => self.call(AllocPd {}, &[], Some(Kind::PD)),
             1 => {
                 let register = RegisterMemory {
@@ -147,7 +148,7 @@ impl Session<'_> {
                     max_recv_sge: 2,
                     max_inline_data: 8,
                 };
-                let transport = self.dice.choice(TRANSPORTS).unwrap();
+                let transport = self.rng.choice(TRANSPORTS).unwrap();
                 self.call(
                     CreateQp {
                         pd,
@@ -164,15 +165,14 @@ impl Session<'_> {
             }
             6 => {
                 let attr = QpAttr {
-                    state: QpState(self.dice.u8(..8)),
+                    state: QpState(self.rng.u8(..8)),
                     address,
                     port: 1,
                     notify_sq_drained: 1,
                     ..Default::default()
                 };
-                let more = QpAttrMask::from_bits_truncate(
-                    self.dice.choice([0, 0, 4, 0x38, 0x70]).unwrap(),
-                );
+                let more =
+                    QpAttrMask::from_bits_truncate(self.rng.choice([0, 0, 4, 0x38, 0x70]).unwrap());
                 self.call(ModifyQp { qp, mask: QpAttrMask::STATE | more, attr }, &[], None)
             }
             7 => self.call(CreateSrq { pd, max_wr: 64 * small, max_sge: 4 }, &[], Some(Kind::SRQ)),
@@ -183,7 +183,7 @@ impl Session<'_> {
             12 => self.call(Open { ring }, &page, Some(Kind::CONTEXT)),
             13 => self.call(NextEvent {}, &[], None),
             14 => {
-                let (kind, object) = *self.dice.choice(&self.objects).unwrap();
+                let (kind, object) = *self.rng.choice(&self.objects).unwrap();
                 self.call(Destroy { kind, object }, &[], None)
             }
             _ => self.add_qp(),
@@ -192,13 +192,13 @@ impl Session<'_> {
 
     fn connect(&mut self) -> Result<(), Failure> {
         let (id, qp, port) =
-            (self.pick(ObjectKind::CM_ID), self.pick(ObjectKind::QP), self.dice.u16(1..3));
+            (self.pick(ObjectKind::CM_ID), self.pick(ObjectKind::QP), self.rng.u16(1..3));
         let (step, state) =
-            (Step(self.dice.choice([1, 1, 2, 2, 3, 4, 4, 5]).unwrap()), self.dice.u32(1..4));
-        let address = SocketAddr::from(([127, 0, 0, 1], self.dice.u16(..3))).into();
+            (Step(self.rng.choice([1, 1, 2, 2, 3, 4, 4, 5]).unwrap()), self.rng.u32(1..4));
+        let address = SocketAddr::from(([127, 0, 0, 1], self.rng.u16(..3))).into();
         let group = SocketAddr::new(RawGuest::GROUP, 0).into();
-        let (small, timeout_ms) = (self.dice.u32(..2), 1);
-        match self.dice.u8(..40) {
+        let (small, timeout_ms) = (self.rng.u32(..2), 1);
+        match self.rng.u8(..40) {
             0 => self.call_with_name(
                 CmListen { backlog: 2, port, reserved: 0 },
                 Some(ObjectKind::CM_ID),
@@ -208,12 +208,12 @@ impl Session<'_> {
             3 => self.call(CmQpAttr { id, state }, &[], None),
             4 => self.call_with_name(CmGetAddrInfo { passive: small }, None),
             5 => {
-                let port_space = self.dice.choice([PortSpace::TCP, PortSpace::UDP]).unwrap();
+                let port_space = self.rng.choice([PortSpace::TCP, PortSpace::UDP]).unwrap();
                 self.call(CmCreateId { port_space }, &[], Some(ObjectKind::CM_ID))
             }
             6 => self.call(CmQueryId { id }, &[], None),
             7 => {
-                let option = CmOption(self.dice.u32(..4));
+                let option = CmOption(self.rng.u32(..4));
                 self.call(CmSetOption { id, option, value: small }, &[], None)
             }
             8..10 => self.call(CmBindAddr { id, address }, &[], None),
@@ -229,8 +229,8 @@ impl Session<'_> {
     }
 
     fn add_qp(&mut self) -> Result<(), Failure> {
-        let transport = self.dice.choice(TRANSPORTS).unwrap();
-        let srq = if self.dice.u8(..4) == 0 { self.pick(ObjectKind::SRQ) } else { Handle::NONE };
+        let transport = self.rng.choice(TRANSPORTS).unwrap();
+        let srq = if self.rng.u8(..4) == 0 { self.pick(ObjectKind::SRQ) } else { Handle::NONE };
         match self.guest.looped_qp(&self.context, transport, srq) {
             Ok(qp) => {
                 self.qps.push((qp, transport));
@@ -243,7 +243,7 @@ impl Session<'_> {
     }
 
     fn request(&mut self) {
-        let Some(&(qp, transport)) = self.qps.iter().rev().nth(self.dice.usize(..2)) else {
+        let Some(&(qp, transport)) = self.qps.iter().rev().nth(self.rng.usize(..2)) else {
             return;
         };
         let opcodes: Vec<_> = (0..10)
@@ -252,15 +252,15 @@ impl Session<'_> {
             .chain([RECEIVE; 3])
             .collect();
         let mut head = Head {
-            opcode: self.dice.choice(opcodes).unwrap(),
-            count: self.dice.u32(..4),
+            opcode: self.rng.choice(opcodes).unwrap(),
+            count: self.rng.u32(..4),
             ..self.context.write(qp)
         };
         let [ah, srq, window, region] =
             [ObjectKind::AH, ObjectKind::SRQ, ObjectKind::MW, ObjectKind::MR]
                 .map(|kind| self.pick(kind));
-        head.immediate = *self.dice.choice(&self.keys).unwrap();
-        if head.opcode == RECEIVE && srq != Handle::NONE && self.dice.bool() {
+        head.immediate = *self.rng.choice(&self.keys).unwrap();
+        if head.opcode == RECEIVE && srq != Handle::NONE && self.rng.bool() {
             (head.opcode, head.queue) = (SHARED_RECEIVE, srq);
         } else if transport == QpType::UD {
             (head.target, head.key) = (u64::from(ah.bits) | u64::from(qp.number) << 32, 0);
@@ -275,21 +275,21 @@ impl Session<'_> {
             let length = if head.opcode.is_atomic() {
                 8
             } else {
-                self.dice.choice([0, 1, 50, 5000, 200_000]).unwrap()
+                self.rng.choice([0, 1, 50, 5000, 200_000]).unwrap()
             };
             words.extend([
                 self.context.region.address,
                 length | u64::from(self.context.keys.lkey) << 32,
             ]);
         }
-        match self.dice.u8(..60) {
-            0 => head.key = *self.dice.choice(&self.keys).unwrap(),
-            1 => head.target ^= u64::from(self.awkward()) << (32 * self.dice.u8(..2)),
+        match self.rng.u8(..60) {
+            0 => head.key = *self.rng.choice(&self.keys).unwrap(),
+            1 => head.target ^= u64::from(self.edge_value()) << (32 * self.rng.u8(..2)),
             2..5 if !words.is_empty() => {
-                let at = self.dice.usize(..words.len());
-                words[at] ^= u64::from(self.awkward()) << (32 * self.dice.u8(..2));
+                let at = self.rng.usize(..words.len());
+                words[at] ^= u64::from(self.edge_value()) << (32 * self.rng.u8(..2));
             }
-            5 => head.flags = SendFlags::from_bits_retain(self.dice.u8(..)),
+            5 => head.flags = SendFlags::from_bits_retain(self.rng.u8(..)),
             _ => {}
         }
         self.context.ring.stage(&head, |payload| words.iter().for_each(|&word| payload.word(word)));
@@ -297,16 +297,16 @@ impl Session<'_> {
         self.tally.slots += 1;
     }
 
-    fn play(&mut self) -> Result<(), Failure> {
+    fn run(&mut self) -> Result<(), Failure> {
         for _ in 0..STEPS {
-            match self.dice.u16(..600) {
+            match self.rng.u16(..600) {
                 0 => {
                     let memory = [self.context.ring_memory, self.context.completion_memory]
-                        [self.dice.usize(..2)];
-                    let index = self.dice.u64(..STEPS as u64);
+                        [self.rng.usize(..2)];
+                    let index = self.rng.u64(..STEPS as u64);
                     let lines = [memory.slots.line(index), memory.control.line(index)];
-                    lines[self.dice.usize(..2)][self.dice.usize(..2)]
-                        .store(self.dice.u64(..), Relaxed);
+                    lines[self.rng.usize(..2)][self.rng.usize(..2)]
+                        .store(self.rng.u64(..), Relaxed);
                 }
                 1..250 => self.request(),
                 250..400 => self.connect()?,
@@ -322,9 +322,36 @@ impl Session<'_> {
 
 #[test]
 fn no_session_makes_the_proxy_panic_hang_or_leak() {
+    let tally = fuzz(&Spy::default(), 1);
+    for kind in
+        [CmEventKind::CONNECT_REQUEST, CmEventKind::UNREACHABLE, CmEventKind::MULTICAST_JOIN]
+    {
+        assert!(tally.cm_events.contains(&kind), "no session got as far as {kind:?}");
+    }
+}
+
+/// The provider aborts at a value that should have been checked, and crashes at a guest's address.
+#[test]
+fn no_session_harms_a_provider() {
+    if std::env::var_os("AWKWARD_HABITS").is_some() {
+        let tally = fuzz(&Spy::on(Box::new(HostHca::open(Awkward::DEVICE).unwrap())), 8);
+        return assert!(tally.cm_events.contains(&CmEventKind::ROUTE_RESOLVED));
+    }
+    // The loader reads its search path only at a program's start, so the test starts itself again.
+    for habits in ["as-mlx5,scatter,round-up,strict", "scatter-always,little-inline,grh,strict"] {
+        let mut test = std::process::Command::new(std::env::current_exe().unwrap());
+        test.args(["--exact", "fuzz::no_session_harms_a_provider", "--nocapture"]);
+        test.envs(Awkward::new(habits).environment()).env("MLX5_SCATTER_TO_CQE", "0");
+        let finished = run(&mut test).success();
+        assert!(finished.stdout.contains(" sessions: "), "{finished}");
+    }
+}
+
+/// Runs one in `divisor` of the sessions.
+fn fuzz(spy: &Spy, divisor: u64) -> Tally {
     let sessions =
         std::env::var("UNIVERBS_FUZZ_SESSIONS").map_or(1000, |count| count.parse().unwrap());
-    let (spy, mut tally) = (Spy::default(), Tally::default());
+    let (sessions, mut tally) = (sessions / divisor, Tally::default());
     for seed in 0..sessions {
         let mut guest = RawGuest::greeted(&spy.socket);
         let context = guest.open().unwrap();
@@ -339,7 +366,7 @@ fn no_session_makes_the_proxy_panic_hang_or_leak() {
         ];
         let keys = vec![context.keys.rkey];
         let mut session = Session {
-            dice: Rng::with_seed(seed),
+            rng: Rng::with_seed(seed),
             context,
             guest,
             objects,
@@ -347,7 +374,7 @@ fn no_session_makes_the_proxy_panic_hang_or_leak() {
             keys,
             tally: &mut tally,
         };
-        if session.add_qp().and_then(|()| session.play()).is_err() {
+        if session.add_qp().and_then(|()| session.run()).is_err() {
             session.tally.detached += 1;
         }
         drop(session);
@@ -359,9 +386,5 @@ fn no_session_makes_the_proxy_panic_hang_or_leak() {
         [tally.answered, tally.refused, tally.successes].iter().all(|&count| count > sessions)
             && tally.detached > 0
     );
-    for kind in
-        [CmEventKind::CONNECT_REQUEST, CmEventKind::UNREACHABLE, CmEventKind::MULTICAST_JOIN]
-    {
-        assert!(tally.cm_events.contains(&kind), "no session got as far as {kind:?}");
-    }
+    tally
 }

@@ -21,6 +21,7 @@ mod newer_qemu;
 mod paths;
 mod peers;
 mod plot;
+mod providers;
 mod qemu;
 mod refusals;
 mod released;
