@@ -4,12 +4,12 @@
 //! on a list that its processor reads only when it is idle, or gets the kernel's wake-up interrupt.
 //! The kernel sends that interrupt only to a processor that has already halted. So a woken thread
 //! would wait for ever behind one that polls, or if its processor was just about to halt. Here a
-//! thread that yields reads the list, and the real-time clock makes every processor read it 64
-//! times a second.
+//! thread that yields reads the list, and each tick of the real-time clock makes one processor read
+//! it. They take turns, because the kernel spins after every interrupt, for 1 ms under TCG.
 
 use std::arch::{asm, naked_asm};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 
 use x86_64::instructions::interrupts::without_interrupts;
 use x86_64::instructions::port::Port;
@@ -19,9 +19,8 @@ use crate::{idt, paging};
 
 /// The kernel's wake-up interrupt.
 const WAKE_VECTOR: u8 = 121;
-/// The APIC's command that sends it, and the bits that send it to every processor.
+/// The APIC's command that sends it.
 const WAKE: u32 = 1 << 14 | WAKE_VECTOR as u32;
-const TO_ALL: u32 = 0b10 << 18;
 
 /// The kernel routes the real-time clock to this vector of processor 0, and only acknowledges it.
 const CLOCK_VECTOR: u8 = 40;
@@ -32,7 +31,10 @@ const CLOCK_SETTINGS: [(u8, u8); 2] = [(0xa, 0x2a), (0xb, 0x42)];
 /// Reading this register lets the clock interrupt again.
 const CLOCK_STATUS: u8 = 0xc;
 
-static ARE_SEVERAL: AtomicBool = AtomicBool::new(false);
+/// The number of processors. The identifiers of their APICs count from 0.
+static COUNT: AtomicU32 = AtomicU32::new(1);
+/// The processor that the clock woke last.
+static LAST_WOKEN: AtomicU32 = AtomicU32::new(0);
 /// The APIC's registers, or null if it is an x2APIC, which has model-specific registers instead.
 static APIC: AtomicPtr<u32> = AtomicPtr::new(std::ptr::null_mut());
 static KERNELS_CLOCK_HANDLER: AtomicU64 = AtomicU64::new(0);
@@ -40,14 +42,15 @@ static KERNELS_CLOCK_HANDLER: AtomicU64 = AtomicU64::new(0);
 /// # Safety
 /// Called once, on Hermit OS.
 pub unsafe fn init() {
-    if std::thread::available_parallelism().is_ok_and(|count| count.get() == 1) {
+    let count = std::thread::available_parallelism().expect("Hermit counts its processors").get();
+    if count == 1 {
         return;
     }
     let (frame, flags) = ApicBase::read();
     if !flags.contains(ApicBaseFlags::X2APIC_ENABLE) {
         APIC.store(paging::map_registers(frame.start_address().as_u64()).as_ptr(), SeqCst);
     }
-    ARE_SEVERAL.store(true, SeqCst);
+    COUNT.store(count as u32, SeqCst);
     // SAFETY: the clock interrupts only after the last write, and the kernel reads it only at boot.
     unsafe {
         idt::intercept(CLOCK_VECTOR, on_clock, &KERNELS_CLOCK_HANDLER);
@@ -59,7 +62,7 @@ pub unsafe fn init() {
 }
 
 pub fn are_several() -> bool {
-    ARE_SEVERAL.load(Relaxed)
+    COUNT.load(Relaxed) > 1
 }
 
 /// The identifier of the APIC of this thread's processor.
@@ -91,27 +94,26 @@ pub fn wake(id: u32) {
 /// Interrupts are off, and there are several processors.
 #[unsafe(naked)]
 pub unsafe extern "C" fn send_wake() {
-    naked_asm!("mov eax, {wake}", "jmp {send}", wake = const WAKE, send = sym send)
-}
-
-/// Writes the command in `eax` and the destination in `edx` to the APIC.
-#[unsafe(naked)]
-unsafe extern "C" fn send() {
     naked_asm!(
+        "mov eax, {wake}",
         "mov rcx, [rip + {apic}]",
         "jrcxz 2f",
+        // The destination, and then the command, which sends it.
         "shl edx, 24",
         "mov [rcx + 0x310], edx",
         "mov [rcx + 0x300], eax",
         "ret",
         "2:",
+        // An x2APIC takes both in one register.
         "mov ecx, 0x830",
         "wrmsr",
         "ret",
+        wake = const WAKE,
         apic = sym APIC,
     )
 }
 
+/// Acknowledges the clock, and wakes the next processor.
 #[unsafe(naked)]
 unsafe extern "C" fn on_clock() {
     naked_asm!(
@@ -121,9 +123,12 @@ unsafe extern "C" fn on_clock() {
         "mov al, {status}",
         "out {index}, al",
         "in al, {data}",
-        "mov eax, {command}",
+        "mov eax, [rip + {last}]",
+        "inc eax",
         "xor edx, edx",
-        "call {send}",
+        "div dword ptr [rip + {count}]",
+        "mov [rip + {last}], edx",
+        "call {send_wake}",
         "pop rdx",
         "pop rcx",
         "pop rax",
@@ -131,8 +136,9 @@ unsafe extern "C" fn on_clock() {
         status = const CLOCK_STATUS,
         index = const CLOCK_INDEX_PORT,
         data = const CLOCK_DATA_PORT,
-        command = const WAKE | TO_ALL,
-        send = sym send,
+        last = sym LAST_WOKEN,
+        count = sym COUNT,
+        send_wake = sym send_wake,
         kernel = sym KERNELS_CLOCK_HANDLER,
     )
 }

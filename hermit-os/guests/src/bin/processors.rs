@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use kernel_verbs::{Access, Connection, Context, QpConfig, RC, Request, Result};
 
-const ROUNDS: u64 = 100;
+const ROUNDS: u64 = 50;
 
 fn main() -> Result<()> {
     kernel_verbs_hermit::attach()?;

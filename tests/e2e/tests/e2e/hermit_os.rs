@@ -36,7 +36,7 @@ fn assert_uses_processors(cpus: u32, flags: &str) {
 
 #[test]
 fn threads_run_and_sleep_on_every_processor() {
-    for (cpus, flags) in [(1, "--spin 0"), (2, ""), (4, "--spin 0")] {
+    for (cpus, flags) in [(1, "--spin 0"), (2, ""), (3, "--spin 0")] {
         assert_uses_processors(cpus, flags);
     }
 }
