@@ -87,7 +87,7 @@ impl Heap {
     /// `block` is unused, and has the size and alignment of `class`.
     unsafe fn free_block(&mut self, block: NonNull<u8>, class: usize) {
         let next = self.free_blocks[class].replace(block.cast());
-        // SAFETY: the caller's promise; the smallest class holds a `FreeBlock`.
+        // SAFETY: the block is unused, and every class has the size and alignment of a `FreeBlock`.
         unsafe { block.cast().write(FreeBlock { next }) };
     }
 }

@@ -73,8 +73,8 @@ pub(crate) fn yield_now() {
 /// Starts a thread, or gives Linux's `errno`.
 ///
 /// # Safety
-/// Nothing else uses its stacks and storage, its entry may be called with its argument, and fewer than
-/// `MAX_THREADS` spawned threads exist.
+/// Nothing else uses its stacks and storage, its entry may be called with its argument, and fewer
+/// than `MAX_THREADS` spawned threads exist.
 pub(crate) unsafe fn spawn(thread: NewThread) -> Result<(), i32> {
     if !HAS_THREADS.load(Relaxed) {
         if in_qemu() {
@@ -83,7 +83,7 @@ pub(crate) unsafe fn spawn(thread: NewThread) -> Result<(), i32> {
         }
         HAS_THREADS.store(true, Relaxed);
     }
-    // SAFETY: threads are enabled, and the caller promises the rest.
+    // SAFETY: threads were enabled above. The caller answers for the stacks, entry and limit.
     unsafe {
         if in_qemu() {
             qemu::spawn(thread);
@@ -116,7 +116,7 @@ pub(crate) fn announce_slot(number: u8) {
 /// Nothing is mapped at `address`, and the caller owns that part of RAM for good.
 pub(crate) unsafe fn map_ram(address: usize, offset: u64, bytes: usize) -> Result<(), i32> {
     if in_qemu() {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller owns these pages, and has chosen an address that is not mapped.
         unsafe { qemu::map_ram(address, offset, bytes) };
         Ok(())
     } else {

@@ -50,7 +50,7 @@ unsafe extern "C" fn run() -> ! {
         /// Defined by `entry!`.
         safe fn hermit_app_main() -> u8;
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: `run` is called once, with all of RAM mapped, and nothing has allocated yet.
     unsafe { heap::init() };
     if let Err(error) = platform::attach_to_proxy() {
         fail(format_args!("error: cannot attach to the proxy: {error}"));

@@ -40,7 +40,7 @@ pub(super) unsafe fn syscall<const N: usize>(
     let mut arguments = [0; 6];
     arguments[..N].copy_from_slice(&given);
     let result: isize;
-    // SAFETY: the caller's promise; the kernel changes only these registers.
+    // SAFETY: the caller passes what this call needs. Linux changes only `rax`, `rcx` and `r11`.
     unsafe {
         core::arch::asm!(
             "syscall",

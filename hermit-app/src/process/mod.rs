@@ -26,7 +26,7 @@ const MAILBOX: usize = RAM_BASE as usize / 2;
 /// Called once, before anything else.
 pub(crate) unsafe fn init(on_fault: FaultHandler) {
     // The console is in RAM, so until that is mapped nothing may panic.
-    // SAFETY: the caller's promise.
+    // SAFETY: nothing has run before this, so no static has been written.
     if let Err(message) = unsafe { ram::init() } {
         linux::write(STDERR, message.as_bytes());
         linux::exit(2);

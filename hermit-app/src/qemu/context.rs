@@ -110,7 +110,7 @@ pub(super) unsafe fn prepare(stack_top: usize, entry: Entry, argument: usize) ->
     let (entry, begin) = (entry as usize, begin as *const () as usize);
     let frame = [DEFAULT_CONTROL_WORDS, entry, argument, 0, 0, 0, 0, begin];
     let stack_pointer = stack_top - size_of_val(&frame);
-    // SAFETY: the caller gives the stack.
+    // SAFETY: the frame fills the top 64 bytes of an unused, aligned stack.
     unsafe { (stack_pointer as *mut [usize; 8]).write(frame) };
     stack_pointer
 }

@@ -25,7 +25,7 @@ static ON_FAULT: Once<FaultHandler> = Once::new();
 pub(super) unsafe fn init(on_fault: FaultHandler) {
     ON_FAULT.call_once(|| on_fault);
     IDT.call_once(|| core::array::from_fn(gate));
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller has run `cpu::init` on this processor.
     unsafe { load_table() };
 }
 

@@ -64,7 +64,7 @@ impl Tables {
     {
         let page = Page::<S>::containing_address(VirtAddr::new(address));
         let frame = PhysFrame::containing_address(PhysAddr::new(physical));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has ruled out aliasing, and new tables take only unused frames.
         match unsafe { self.mapper.map_to(page, frame, flags | Flags::PRESENT, &mut self.unused) } {
             // The page was absent, and no processor's TLB remembers absent pages.
             Ok(flush) => flush.ignore(),
@@ -80,8 +80,8 @@ impl Tables {
 pub(super) unsafe fn init() {
     let layout = layout::after_image();
     let root = layout::ram(layout.page_tables).cast::<PageTable>();
-    // SAFETY: this frame is set aside for the root. The boot's tables lie in the first GiB, which the
-    // old tables and the new both show at `RAM_BASE`.
+    // SAFETY: this frame is set aside for the root. The boot's tables lie in the first GiB, which
+    // the old tables and the new both show at `RAM_BASE`.
     let mapper = unsafe {
         root.write(PageTable::new());
         MappedPageTable::new(&mut *root, RamView)

@@ -56,7 +56,7 @@ pub(crate) unsafe fn spawn(thread: NewThread) {
     // The new thread finds its description on top of its stack.
     let top = thread.stack_top - size_of::<NewThread>().next_multiple_of(16);
     let task = Task {
-        // SAFETY: the caller gives the stack.
+        // SAFETY: the stack is unused, and `top` keeps its alignment to 16 bytes.
         stack_pointer: unsafe { context::prepare(top, run_thread, top) },
         interrupt_stack: thread.handler_stack.end,
         thread_pointer: thread.thread_pointer,

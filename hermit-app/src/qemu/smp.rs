@@ -50,7 +50,7 @@ struct Startup {
 pub(super) unsafe fn prepare(index: usize, stack_top: usize, run: unsafe fn() -> !) {
     let cpu = Box::leak(Box::<Cpu>::new_uninit()).as_mut_ptr();
     let startup = (stack_top as *mut Startup).wrapping_sub(1);
-    // SAFETY: the caller gives the stack.
+    // SAFETY: this is the top of an unused stack, whose alignment is that of `Startup`.
     unsafe { startup.write(Startup { index, cpu, thread_pointer: tls::thread_pointer(), run }) };
     STACKS[index].store(startup as usize, SeqCst);
 }
@@ -69,7 +69,7 @@ pub(super) unsafe fn start(index: usize) {
         // SAFETY: the two symbols bound a few bytes of code, and nothing else uses the page.
         unsafe { page.copy_from_nonoverlapping(code, end.addr() - code.addr()) };
     });
-    // SAFETY: the page holds the trampoline, and the caller promises the rest.
+    // SAFETY: the page holds the trampoline, interrupts are off, and the processor has not started.
     unsafe { apic::start(index, TRAMPOLINE_PAGE) };
 }
 

@@ -30,7 +30,7 @@ macro_rules! thread_local {
 /// main thread's values are never dropped.
 pub struct LocalKey<T: 'static> {
     make: fn() -> T,
-    /// The key's place in each thread's table, or zero until its first use.
+    /// The key's index in each thread's table, or zero until its first use.
     index: AtomicUsize,
 }
 
@@ -45,7 +45,7 @@ impl<T> LocalKey<T> {
         let index = self.index();
         let found = with_state(|state| state.locals.borrow().get(index).cloned().flatten());
         let value = found.unwrap_or_else(|| self.make_value(index));
-        act(value.downcast_ref().expect("only this key fills its place"))
+        act(value.downcast_ref().expect("only this key uses its index"))
     }
 
     fn index(&self) -> usize {

@@ -145,7 +145,7 @@ impl Builder {
             handler_stack: stack.handler_stack(),
             cleared_at_exit: &stack.state,
         };
-        // SAFETY: the stack is this thread's, `take` has checked the limit, and `run` gets a `Launch`.
+        // SAFETY: `take` gave an unused stack within the limit, and `run` gets a `Launch`.
         if let Err(errno) = unsafe { machine::spawn(thread) } {
             stack.release_unused();
             // SAFETY: no thread has started, so the box is still ours.

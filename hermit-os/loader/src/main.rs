@@ -1,4 +1,4 @@
-//! Starts a Hermit OS application. QEMU boots this image by PVH, with the application as its initrd.
+//! Starts a Hermit OS application. QEMU boots this image by PVH, with the application as initrd.
 
 #![no_std]
 #![no_main]
@@ -64,7 +64,15 @@ extern "C" fn load(start: &StartInfo) -> ! {
         Box::into_raw(Box::<[u128]>::new_uninit_slice(KERNEL_STACK_BYTES / 16)).cast::<u8>();
     // SAFETY: this is the kernel's entry convention. It takes the bottom of its stack.
     unsafe {
-        asm!("mov rsp, {}", "jmp {}", in(reg) stack, in(reg) loaded.entry_point, in("rdi") info, in("rsi") 0_u64, options(noreturn))
+        asm!(
+            "mov rsp, {}",
+            "jmp {}",
+            in(reg) stack,
+            in(reg) loaded.entry_point,
+            in("rdi") info,
+            in("rsi") 0_u64,
+            options(noreturn),
+        )
     }
 }
 

@@ -9,7 +9,7 @@
 //! ```
 //!
 //! The kernel exports no calls for PCI, page tables or interrupts. But its applications run in
-//! ring 0, so this crate reaches all three by itself. It builds for any system, and works only there.
+//! ring 0, so this crate reaches all three by itself. It builds anywhere, but works only on Hermit.
 
 #![allow(unsafe_code, reason = "every module drives hardware")]
 

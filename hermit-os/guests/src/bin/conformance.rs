@@ -14,12 +14,12 @@ struct Counting(AtomicU64);
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         self.0.fetch_add(1, Ordering::Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: `GlobalAlloc` asks of our caller what `System` asks: a size that is not zero.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `alloc` got this memory from `System`, with this layout.
         unsafe { System.dealloc(memory, layout) }
     }
 }
