@@ -79,63 +79,25 @@ pub enum Data<'a> {
     Inline(&'a [u8]),
 }
 
-/// Requests for one QP, in order. Its storage is reused, so filling it allocates nothing.
-#[derive(Debug, Default)]
-pub struct SendList {
-    requests: Vec<(SendRequest, std::ops::Range<usize>)>,
-    sges: Vec<Sge>,
-    inline: Vec<u8>,
-}
-
-impl SendList {
-    /// Appends a request.
+impl Data<'_> {
+    /// The bytes of the whole message.
     #[inline(always)]
-    pub fn push(&mut self, mut request: SendRequest, data: Data<'_>) {
-        #[inline(always)]
-        fn append<T: Copy>(store: &mut Vec<T>, items: &[T]) -> std::ops::Range<usize> {
-            let start = store.len();
-            store.extend_from_slice(items);
-            start..store.len()
+    pub fn length(self) -> u64 {
+        match self {
+            Self::Registered([sge]) => sge.length.into(),
+            Self::Registered(sges) => sges.iter().map(|sge| u64::from(sge.length)).sum(),
+            Self::Inline(bytes) => bytes.len() as u64,
         }
-        request.flags.set(SendFlags::INLINE, matches!(data, Data::Inline(_)));
-        let place = match data {
-            Data::Registered(sges) => append(&mut self.sges, sges),
-            Data::Inline(bytes) => append(&mut self.inline, bytes),
-        };
-        self.requests.push((request, place));
-    }
-
-    /// Each request with its data.
-    #[inline]
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&SendRequest, Data<'_>)> {
-        self.requests.iter().map(|(request, place)| {
-            if request.flags.contains(SendFlags::INLINE) {
-                (request, Data::Inline(&self.inline[place.clone()]))
-            } else {
-                (request, Data::Registered(&self.sges[place.clone()]))
-            }
-        })
-    }
-
-    /// Whether it holds no request.
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.requests.is_empty()
-    }
-
-    /// Empties it.
-    #[inline]
-    pub fn clear(&mut self) {
-        self.requests.clear();
-        self.sges.clear();
-        self.inline.clear();
     }
 }
+
+/// Requests for one QP, in order, each with its data.
+pub type SendList<'a> = [(SendRequest, Data<'a>)];
 
 /// A device's refusal of one request in a list. Earlier ones run; this and later ones never do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PostRefusal {
-    /// The request's place in the list.
+    /// The request's index in the list.
     pub index: usize,
     /// Why. A full queue is `ENOMEM`.
     pub errno: Errno,

@@ -199,7 +199,7 @@ impl HostHca {
         self.scratch.sges.clear();
         let mut refusal = Ok(());
         for (index, (request, data)) in list.iter().enumerate() {
-            if let Err(errno) = self.add_request(id, pd, request, data) {
+            if let Err(errno) = self.add_request(id, pd, request, *data) {
                 refusal = Err(PostRefusal { index, errno });
                 break;
             }

@@ -116,7 +116,6 @@ fn flushing_qp(hca: &mut HostHca, context: ContextId, pd: PdId) -> (QpId, CqId) 
 
 fn cause_event(hca: &mut HostHca, (qp, cq): (QpId, CqId)) {
     hca.prepare_to_sleep();
-    let mut list = SendList::default();
     let request = SendRequest {
         id: 0,
         opcode: Opcode::SEND,
@@ -124,8 +123,7 @@ fn cause_event(hca: &mut HostHca, (qp, cq): (QpId, CqId)) {
         immediate: 0,
         target: Target::None,
     };
-    list.push(request, Data::Registered(&[]));
-    hca.post_send(qp, &list).unwrap();
+    hca.post_send(qp, &[(request, Data::Registered(&[]))]).unwrap();
     let source = hca.event_source().unwrap();
     assert_eq!(
         poll(

@@ -9,7 +9,6 @@ use univerbs_device::{
 
 use crate::SoftHca;
 use crate::copy::{Sink, Source, Spans, copy};
-use crate::keys::length_of;
 use crate::port;
 use crate::scheduler::{Attempt, Work};
 use crate::transitions::PSN_MASK;
@@ -213,7 +212,7 @@ impl SoftHca {
         swap: Option<u64>,
         sges: &[Sge],
     ) -> Result<(), Fault> {
-        if length_of(Data::Registered(sges)) != 8 {
+        if Data::Registered(sges).length() != 8 {
             return Err(Fault::Local(WcStatus::LOCAL_LENGTH_ERROR));
         }
         self.check_allowed(ends, Access::REMOTE_ATOMIC)?;
@@ -242,7 +241,7 @@ impl SoftHca {
             .take_receive(&mut self.srqs, &mut self.completions.events)
             .ok_or(Fault::NoReceive)?;
         let invalidates = work.request.opcode == Opcode::SEND_WITH_INVALIDATE;
-        let outcome = if length_of(Data::Registered(&receive.sges)) < work.length as u64 {
+        let outcome = if Data::Registered(&receive.sges).length() < work.length as u64 {
             Err(Fault::Receive(WcStatus::LOCAL_LENGTH_ERROR, WcStatus::REMOTE_INVALID_REQUEST))
         } else if work.length > 0 && self.keys.local(receive.pd, &receive.sges, &mut to).is_none() {
             Err(Fault::Receive(WcStatus::LOCAL_PROTECTION_ERROR, WcStatus::REMOTE_OPERATION_ERROR))

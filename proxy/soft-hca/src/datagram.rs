@@ -8,7 +8,6 @@ use univerbs_device::{
 use crate::SoftHca;
 use crate::connected::with_message_fields;
 use crate::copy::{Source, Spans, copy};
-use crate::keys::length_of;
 use crate::port;
 use crate::scheduler::{Attempt, REQUEST_COST, Work};
 
@@ -91,7 +90,7 @@ impl SoftHca {
         };
 
         let (mut from, mut to) = (Spans::new(), Spans::new());
-        if length_of(Data::Registered(&receive.sges)) < (GRH_BYTES + work.length) as u64 {
+        if Data::Registered(&receive.sges).length() < (GRH_BYTES + work.length) as u64 {
             return self
                 .completions
                 .push(qp.init.recv_cq, qp.received(receive.id, WcStatus::LOCAL_LENGTH_ERROR));

@@ -199,11 +199,3 @@ impl Keys {
         }
     }
 }
-
-#[inline(always)]
-pub fn length_of(data: Data<'_>) -> u64 {
-    match data {
-        Data::Registered(sges) => sges.iter().map(|sge| u64::from(sge.length)).sum(),
-        Data::Inline(bytes) => bytes.len() as u64,
-    }
-}

@@ -9,7 +9,6 @@ use univerbs_device::{
 };
 
 use crate::SoftHca;
-use crate::keys::length_of;
 use crate::port::MAX_MESSAGE_BYTES;
 use crate::queues::{Qp, QueuedSend, Wait};
 use crate::round_robin::RoundRobin;
@@ -96,7 +95,7 @@ impl SoftHca {
         request: &SendRequest,
         data: Data<'_>,
     ) -> Result<(), Errno> {
-        let (qp, length) = (self.qp(id), length_of(data));
+        let (qp, length) = (self.qp(id), data.length());
         if qp.sends.len() >= qp.init.capacity.max_send_wr as usize {
             return Err(Errno::ENOMEM);
         }
@@ -302,7 +301,7 @@ impl SoftHca {
         let mut budget = share;
         while budget > 0 && Self::can_run(self.qp(id)) {
             let Some(send) = self.qp(id).sends.pop_front() else { break };
-            let (length, copied) = (length_of(send.data()) as usize, self.qp(id).head.copied);
+            let (length, copied) = (send.data().length() as usize, self.qp(id).head.copied);
             // A whole share at least, so that a message is not cut up more than it must be.
             let chunk = copied..length.min(copied + share);
             let cost = chunk.len() + REQUEST_COST;

@@ -229,7 +229,7 @@ impl Device for SoftHca {
 
     fn post_send(&mut self, qp: QpId, list: &SendList) -> std::result::Result<(), PostRefusal> {
         for (index, (request, data)) in list.iter().enumerate() {
-            self.post(qp, request, data).map_err(|errno| PostRefusal { index, errno })?;
+            self.post(qp, request, *data).map_err(|errno| PostRefusal { index, errno })?;
         }
         Ok(())
     }

@@ -104,7 +104,10 @@ impl Hardware {
             }
             return Ok(());
         }
-        let mut list = SendList::default();
+        let post = |this: &mut Self, request, data: Data<'_>| {
+            let posted = this.soft.post_send(own.id, &[(request, data)]);
+            posted.map_err(|refusal| Error::new(refusal.errno, ""))
+        };
         if request.flags.contains(SendFlags::INLINE) {
             let bytes = sges.iter().flat_map(|sge| {
                 let start = std::ptr::with_exposed_provenance::<u8>(sge.address as usize);
@@ -115,18 +118,17 @@ impl Hardware {
             if bytes.len() > own.init.capacity.max_inline_data as usize {
                 return Err(Error::new(Errno::ENOMEM, ""));
             }
-            list.push(request, Data::Inline(&bytes));
+            post(self, request, Data::Inline(&bytes))
         } else {
             self.check_keys(sges);
             let fetches = request.opcode == Opcode::READ || request.opcode.is_atomic();
             if fetches && signalled && (HABITS.scatter_always || own.signals_all && scatters()) {
                 let (id, sges) = self.divert(own.pd, own.init.cookie, request.id, sges)?;
-                list.push(SendRequest { id, ..request }, Data::Registered(&sges));
+                post(self, SendRequest { id, ..request }, Data::Registered(&sges))
             } else {
-                list.push(request, Data::Registered(sges));
+                post(self, request, Data::Registered(sges))
             }
         }
-        self.soft.post_send(own.id, &list).map_err(|refusal| Error::new(refusal.errno, ""))
     }
 
     /// # Safety

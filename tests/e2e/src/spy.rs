@@ -222,15 +222,13 @@ impl Device for Spied {
     }
 
     fn post_send(&mut self, qp: QpId, list: &SendList) -> std::result::Result<(), PostRefusal> {
-        let (mut record, mut taken) = (self.record(), SendList::default());
+        let mut record = self.record();
         let refused = list.iter().position(|(request, _)| Some(request.id) == record.refusing);
-        record.shortest_list = record.shortest_list.into_iter().chain([list.iter().len()]).min();
-        for (request, data) in list.iter().take(refused.unwrap_or(usize::MAX)) {
-            record.note_send(qp, request, data);
-            taken.push(*request, data);
-        }
+        record.shortest_list = record.shortest_list.into_iter().chain([list.len()]).min();
+        let taken = &list[..refused.unwrap_or(list.len())];
+        taken.iter().for_each(|(request, data)| record.note_send(qp, request, *data));
         drop(record);
-        self.device.post_send(qp, &taken)?;
+        self.device.post_send(qp, taken)?;
         refused.map_or(Ok(()), |index| Err(PostRefusal { index, errno: Errno::EINVAL }))
     }
 
