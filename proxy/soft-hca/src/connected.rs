@@ -3,19 +3,19 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use univerbs_device::{
-    Access, Data, EventKind, Opcode, PdId, QpId, QpState, QpType, SendFlags, SendRequest, Sge,
-    Target, WcFlags, WcOpcode, WcStatus, WorkCompletion,
+    Access, Data, EventKind, GuestId, Opcode, PdId, QpId, QpState, QpType, SendRequest, Sge,
+    Target, WcOpcode, WcStatus, WorkCompletion,
 };
 
 use crate::SoftHca;
+use crate::attempt::{Attempt, Work};
 use crate::copy::{Sink, Source, Spans, copy};
 use crate::port;
-use crate::scheduler::{Attempt, Work};
 use crate::transitions::PSN_MASK;
 
 /// Why a request did not go through.
 #[derive(Clone, Copy)]
-enum Fault {
+pub enum Fault {
     /// The requester's own.
     Local(WcStatus),
     Unanswered,
@@ -30,39 +30,60 @@ enum Fault {
 
 const LOCAL_PROTECTION: Fault = Fault::Local(WcStatus::LOCAL_PROTECTION_ERROR);
 
-/// The two ends of a request.
-#[derive(Clone, Copy)]
-struct Ends {
+/// The two ends of a connection that is in order.
+pub struct Route {
+    requester: QpId,
     local_pd: PdId,
-    responder: QpId,
+    /// The logarithm of the path's MTU.
+    mtu_order: u32,
+    pub responder: QpId,
     responder_number: u32,
     responder_pd: PdId,
+    responder_guest: GuestId,
+    /// What the responder's QP allows.
+    access: Access,
+}
+
+impl Route {
+    /// How many packets a message of `length` bytes takes.
+    #[inline(always)]
+    pub fn packets(&self, length: usize) -> u32 {
+        (length.saturating_sub(1) >> self.mtu_order) as u32 + 1
+    }
+
+    #[inline(always)]
+    fn check_allowed(&self, access: Access) -> Result<(), Fault> {
+        if self.access.contains(access) { Ok(()) } else { Err(Fault::InvalidRequest) }
+    }
 }
 
 impl SoftHca {
-    #[inline(always)]
     pub(crate) fn send_connected(&mut self, id: QpId, work: &Work<'_>) -> Attempt {
-        if matches!(work.request.opcode, Opcode::BIND_WINDOW | Opcode::LOCAL_INVALIDATE) {
+        if work.is_local() {
             return Attempt::Finished(self.change_window(id, work.request));
         }
-        let Some(ends) = self.find_responder(id) else {
-            let fault = if self.local_memory_is_valid(id, work) {
-                Fault::Unanswered
-            } else {
-                LOCAL_PROTECTION
-            };
+        let Some(route) = self.find_route(id) else {
+            let is_valid = self.local_memory_is_valid(id, work);
+            let fault = if is_valid { Fault::Unanswered } else { LOCAL_PROTECTION };
             return self.handle_fault(id, id, fault);
         };
-        match self.transfer(id, ends, work) {
+        match self.transfer(&route, work) {
             Ok(()) if work.chunk.end < work.length => Attempt::Unfinished(work.chunk.end),
             Ok(()) => {
-                let attr = &mut self.qp(id).attr;
-                let packets = (work.length.saturating_sub(1) >> (7 + attr.path_mtu.0)) as u32 + 1;
-                attr.sq_psn = (attr.sq_psn + packets) & PSN_MASK;
-                self.qp(ends.responder).attr.rq_psn = attr.sq_psn;
+                self.advance_psns(&route, route.packets(work.length));
                 Attempt::Finished(WcStatus::SUCCESS)
             }
-            Err(fault) => self.handle_fault(id, ends.responder, fault),
+            Err(fault) => self.handle_fault(id, route.responder, fault),
+        }
+    }
+
+    /// Moves both ends' packet sequence numbers on.
+    #[inline(always)]
+    pub(crate) fn advance_psns(&mut self, route: &Route, packets: u32) {
+        if packets > 0 {
+            let attr = &mut self.qp(route.requester).attr;
+            attr.sq_psn = (attr.sq_psn + packets) & PSN_MASK;
+            self.qp(route.responder).attr.rq_psn = attr.sq_psn;
         }
     }
 
@@ -79,7 +100,7 @@ impl SoftHca {
 
     /// A responder listens only to the QP and the port that it is connected to.
     #[inline(always)]
-    fn find_responder(&mut self, id: QpId) -> Option<Ends> {
+    pub(crate) fn find_route(&mut self, id: QpId) -> Option<Route> {
         let number = self.qp(id).attr.dest_qpn;
         let responder = self.find_qp(id, number)?;
         let (qp, peer) = (self.qps.get(id.index())?, self.qps.get(responder.index())?);
@@ -90,13 +111,21 @@ impl SoftHca {
             && peer.init.transport == qp.init.transport
             && peer.attr.pkey_index == qp.attr.pkey_index
             && (peer.attr.rq_psn == qp.attr.sq_psn || qp.init.transport == QpType::UC);
-        let ends =
-            Ends { local_pd: qp.pd, responder, responder_number: number, responder_pd: peer.pd };
+        let route = Route {
+            requester: id,
+            local_pd: qp.pd,
+            mtu_order: 7 + u32::from(qp.attr.path_mtu.0),
+            responder,
+            responder_number: number,
+            responder_pd: peer.pd,
+            responder_guest: peer.guest,
+            access: peer.attr.access,
+        };
         if connected && peer.attr.state == QpState::RTR && !peer.established {
             self.completions.events.push(peer.event(EventKind::COMMUNICATION_ESTABLISHED));
             self.qp(responder).established = true;
         }
-        connected.then_some(ends)
+        connected.then_some(route)
     }
 
     #[cold]
@@ -107,33 +136,38 @@ impl SoftHca {
     }
 
     #[inline(always)]
-    fn transfer(&mut self, id: QpId, ends: Ends, work: &Work<'_>) -> Result<(), Fault> {
+    pub(crate) fn transfer(&mut self, route: &Route, work: &Work<'_>) -> Result<(), Fault> {
         match (work.request.opcode, work.request.target, work.data) {
             (Opcode::READ, Target::Memory { address, rkey }, Data::Registered(sges)) => {
-                self.check_read_depth(id, ends)?;
-                self.read(ends, work, Sge { address, length: work.length as u32, lkey: rkey }, sges)
+                self.check_read_depth(route)?;
+                self.read(
+                    route,
+                    work,
+                    Sge { address, length: work.length as u32, lkey: rkey },
+                    sges,
+                )
             }
             (_, Target::Memory { address, rkey }, _) => {
-                self.write(id, ends, work, Sge { address, length: work.length as u32, lkey: rkey })
+                self.write(route, work, Sge { address, length: work.length as u32, lkey: rkey })
             }
             (
                 opcode,
                 Target::Atomic { address, rkey, compare_add, swap },
                 Data::Registered(sges),
             ) => {
-                self.check_read_depth(id, ends)?;
+                self.check_read_depth(route)?;
                 let swap = (opcode == Opcode::COMPARE_SWAP).then_some(swap);
-                self.atomic(ends, Sge { address, length: 8, lkey: rkey }, compare_add, swap, sges)
+                self.atomic(route, Sge { address, length: 8, lkey: rkey }, compare_add, swap, sges)
             }
-            _ => self.send(id, ends, work),
+            _ => self.send(route, work),
         }
     }
 
     #[inline(always)]
-    fn check_read_depth(&mut self, id: QpId, ends: Ends) -> Result<(), Fault> {
-        if self.qp(id).attr.max_rd_atomic == 0 {
+    fn check_read_depth(&mut self, route: &Route) -> Result<(), Fault> {
+        if self.qp(route.requester).attr.max_rd_atomic == 0 {
             Err(Fault::Local(WcStatus::LOCAL_QP_OPERATION_ERROR))
-        } else if self.qp(ends.responder).attr.max_dest_rd_atomic == 0 {
+        } else if self.qp(route.responder).attr.max_dest_rd_atomic == 0 {
             Err(Fault::InvalidRequest)
         } else {
             Ok(())
@@ -141,64 +175,63 @@ impl SoftHca {
     }
 
     #[inline(always)]
-    fn check_allowed(&self, ends: Ends, access: Access) -> Result<(), Fault> {
-        let allowed =
-            self.qps.get(ends.responder.index()).is_some_and(|qp| qp.attr.access.contains(access));
-        if allowed { Ok(()) } else { Err(Fault::InvalidRequest) }
-    }
-
-    #[inline(always)]
-    fn write(&mut self, id: QpId, ends: Ends, work: &Work<'_>, remote: Sge) -> Result<(), Fault> {
+    fn write(&mut self, route: &Route, work: &Work<'_>, remote: Sge) -> Result<(), Fault> {
         let mut from = Spans::new();
-        self.keys.gather(ends.local_pd, work.data, &mut from).ok_or(LOCAL_PROTECTION)?;
-        self.check_allowed(ends, Access::REMOTE_WRITE)?;
+        self.keys.gather(route.local_pd, work.data, &mut from).ok_or(LOCAL_PROTECTION)?;
+        route.check_allowed(Access::REMOTE_WRITE)?;
         // An empty WRITE needs no key.
         let to = self.keys.remote(
-            ends.responder_pd,
-            ends.responder_number,
+            route.responder_pd,
+            route.responder_number,
             remote,
             Access::REMOTE_WRITE,
         );
         if to.is_none() && work.length > 0 {
             return Err(Fault::Access);
         }
-        let responder = self.qps.get_mut(ends.responder.index()).ok_or(Fault::Unanswered)?;
-        let last = work.chunk.end == work.length;
         let mut receive = None;
-        if last && work.request.opcode == Opcode::WRITE_WITH_IMMEDIATE {
-            receive = Some(
-                responder
-                    .take_receive(&mut self.srqs, &mut self.completions.events)
-                    .ok_or(Fault::NoReceive)?,
-            );
+        if work.request.opcode == Opcode::WRITE_WITH_IMMEDIATE && work.chunk.end == work.length {
+            let responder = self.qps.get_mut(route.responder.index()).ok_or(Fault::Unanswered)?;
+            let taken = responder.take_receive(&mut self.srqs, &mut self.completions.events);
+            receive = Some(taken.ok_or(Fault::NoReceive)?.id);
         }
         copy(&from, to.as_slice(), work.chunk.clone(), 0);
         drop(from);
-        if self.touched_guests.last() != Some(&responder.guest) {
-            self.touched_guests.push(responder.guest);
-        }
+        self.note_touched(route.responder_guest);
         if let Some(receive) = receive {
-            self.complete_receive(id, ends, work, receive.id, WcOpcode::RECEIVE_WRITE_IMMEDIATE);
+            self.complete_receive(route, work, receive, WcOpcode::RECEIVE_WRITE_IMMEDIATE);
         }
         Ok(())
+    }
+
+    /// Notes that `guest` may be asleep for the memory that has just changed.
+    #[inline(always)]
+    fn note_touched(&mut self, guest: GuestId) {
+        if self.touched_guests.last() != Some(&guest) {
+            self.touched_guests.push(guest);
+        }
     }
 
     #[inline(always)]
     fn read(
         &mut self,
-        ends: Ends,
+        route: &Route,
         work: &Work<'_>,
         remote: Sge,
         sges: &[Sge],
     ) -> Result<(), Fault> {
-        self.check_allowed(ends, Access::REMOTE_READ)?;
-        let from =
-            self.keys.remote(ends.responder_pd, ends.responder_number, remote, Access::REMOTE_READ);
+        route.check_allowed(Access::REMOTE_READ)?;
+        let from = self.keys.remote(
+            route.responder_pd,
+            route.responder_number,
+            remote,
+            Access::REMOTE_READ,
+        );
         if from.is_none() && work.length > 0 {
             return Err(Fault::Access);
         }
         let mut to = Spans::new();
-        self.keys.local(ends.local_pd, sges, &mut to).ok_or(LOCAL_PROTECTION)?;
+        self.keys.local(route.local_pd, sges, &mut to).ok_or(LOCAL_PROTECTION)?;
         copy(from.as_slice(), &to, work.chunk.clone(), 0);
         Ok(())
     }
@@ -206,7 +239,7 @@ impl SoftHca {
     #[inline(always)]
     fn atomic(
         &mut self,
-        ends: Ends,
+        route: &Route,
         remote: Sge,
         operand: u64,
         swap: Option<u64>,
@@ -215,28 +248,28 @@ impl SoftHca {
         if Data::Registered(sges).length() != 8 {
             return Err(Fault::Local(WcStatus::LOCAL_LENGTH_ERROR));
         }
-        self.check_allowed(ends, Access::REMOTE_ATOMIC)?;
+        route.check_allowed(Access::REMOTE_ATOMIC)?;
         let target: Sink<'_> = self
             .keys
-            .remote(ends.responder_pd, ends.responder_number, remote, Access::REMOTE_ATOMIC)
+            .remote(route.responder_pd, route.responder_number, remote, Access::REMOTE_ATOMIC)
             .ok_or(Fault::Access)?;
         let word = target.word().ok_or(Fault::InvalidRequest)?;
         let (Ok(old) | Err(old)) = match swap {
             Some(swap) => word.compare_exchange(operand, swap, SeqCst, SeqCst),
             None => Ok(word.fetch_add(operand, SeqCst)),
         };
-        self.touched_guests.extend(self.qps.get(ends.responder.index()).map(|qp| qp.guest));
+        self.note_touched(route.responder_guest);
         let mut to = Spans::new();
-        self.keys.local(ends.local_pd, sges, &mut to).ok_or(LOCAL_PROTECTION)?;
+        self.keys.local(route.local_pd, sges, &mut to).ok_or(LOCAL_PROTECTION)?;
         copy(&[Source::of(&old.to_ne_bytes())], &to, 0..8, 0);
         Ok(())
     }
 
     #[inline(always)]
-    fn send(&mut self, id: QpId, ends: Ends, work: &Work<'_>) -> Result<(), Fault> {
+    fn send(&mut self, route: &Route, work: &Work<'_>) -> Result<(), Fault> {
         let (mut from, mut to) = (Spans::new(), Spans::new());
-        self.keys.gather(ends.local_pd, work.data, &mut from).ok_or(LOCAL_PROTECTION)?;
-        let responder = self.qps.get_mut(ends.responder.index()).ok_or(Fault::Unanswered)?;
+        self.keys.gather(route.local_pd, work.data, &mut from).ok_or(LOCAL_PROTECTION)?;
+        let responder = self.qps.get_mut(route.responder.index()).ok_or(Fault::Unanswered)?;
         let receive = responder
             .take_receive(&mut self.srqs, &mut self.completions.events)
             .ok_or(Fault::NoReceive)?;
@@ -247,8 +280,8 @@ impl SoftHca {
             Err(Fault::Receive(WcStatus::LOCAL_PROTECTION_ERROR, WcStatus::REMOTE_OPERATION_ERROR))
         } else if invalidates
             && !self.keys.can_invalidate(
-                ends.responder_pd,
-                Some(ends.responder_number),
+                route.responder_pd,
+                Some(route.responder_number),
                 work.request.immediate,
             )
         {
@@ -265,35 +298,21 @@ impl SoftHca {
         if invalidates {
             self.keys.invalidate(work.request.immediate);
         }
-        self.complete_receive(id, ends, work, receive.id, WcOpcode::RECEIVE);
+        self.complete_receive(route, work, receive.id, WcOpcode::RECEIVE);
         Ok(())
     }
 
     #[inline(always)]
-    fn complete_receive(
-        &mut self,
-        id: QpId,
-        ends: Ends,
-        work: &Work<'_>,
-        receive: u64,
-        opcode: WcOpcode,
-    ) {
-        let sender = self.qp(id);
+    fn complete_receive(&mut self, route: &Route, work: &Work<'_>, receive: u64, opcode: WcOpcode) {
+        let sender = self.qp(route.requester);
         let (source_qp, slid, sl) =
             (sender.number, port::lid(sender.guest), sender.attr.address.sl);
-        let responder = self.qp(ends.responder);
+        let responder = self.qp(route.responder);
         let (cq, wc) = (responder.init.recv_cq, responder.received(receive, WcStatus::SUCCESS));
         let pkey_index = responder.attr.pkey_index;
         self.completions.push(
             cq,
-            WorkCompletion {
-                opcode,
-                source_qp,
-                slid,
-                sl,
-                pkey_index,
-                ..with_message_fields(work, wc)
-            },
+            WorkCompletion { opcode, source_qp, slid, sl, pkey_index, ..work.describe_in(wc) },
         );
     }
 
@@ -311,7 +330,7 @@ impl SoftHca {
 
     /// On UC the requester hears of no fault but its own.
     #[cold]
-    fn handle_fault(&mut self, id: QpId, responder: QpId, fault: Fault) -> Attempt {
+    pub(crate) fn handle_fault(&mut self, id: QpId, responder: QpId, fault: Fault) -> Attempt {
         let reliable = self.qp(id).init.transport == QpType::RC;
         let qp = self.qps.get_mut(responder.index()).expect("the QP exists");
         let status = match fault {
@@ -344,17 +363,4 @@ impl SoftHca {
         self.fail_responder(responder, id);
         Attempt::Finished(if reliable { status } else { WcStatus::SUCCESS })
     }
-}
-
-/// Adds what a message says about itself to the completion of its receive.
-#[inline(always)]
-pub fn with_message_fields(work: &Work<'_>, wc: WorkCompletion) -> WorkCompletion {
-    let mut flags = match work.request.opcode {
-        Opcode::SEND_WITH_IMMEDIATE | Opcode::WRITE_WITH_IMMEDIATE => WcFlags::WITH_IMMEDIATE,
-        Opcode::SEND_WITH_INVALIDATE => WcFlags::WITH_INVALIDATE,
-        _ => WcFlags::empty(),
-    };
-    let immediate = if flags.is_empty() { 0 } else { work.request.immediate };
-    flags.set(WcFlags::SOLICITED, work.request.flags.contains(SendFlags::SOLICITED));
-    WorkCompletion { flags, immediate, byte_len: work.length as u32, ..wc }
 }

@@ -6,10 +6,9 @@ use univerbs_device::{
 };
 
 use crate::SoftHca;
-use crate::connected::with_message_fields;
+use crate::attempt::{Attempt, REQUEST_COST, Work};
 use crate::copy::{Source, Spans, copy};
 use crate::port;
-use crate::scheduler::{Attempt, REQUEST_COST, Work};
 
 /// A request with this bit in its Q_Key uses that of its own QP.
 const OWN_QKEY: u32 = 1 << 31;
@@ -111,7 +110,7 @@ impl SoftHca {
             } else {
                 0
             },
-            ..with_message_fields(work, qp.received(receive.id, WcStatus::SUCCESS))
+            ..work.describe_in(qp.received(receive.id, WcStatus::SUCCESS))
         };
         if address.is_global != 0 {
             wc.flags |= WcFlags::GRH;

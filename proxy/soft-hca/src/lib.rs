@@ -8,6 +8,7 @@
 //! | one request | `connected` or `datagram`, then `keys` and `copy` |
 //! | connecting by address | `connections` |
 
+mod attempt;
 mod connected;
 mod connections;
 mod copy;

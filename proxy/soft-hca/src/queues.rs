@@ -127,6 +127,14 @@ impl Qp {
         (QpState::RTR..QpState::ERROR).contains(&self.attr.state)
     }
 
+    /// Whether a new send would be the first in its queue, and may run.
+    #[inline(always)]
+    pub fn can_send_at_once(&self) -> bool {
+        self.attr.state == QpState::RTS
+            && self.sends.is_empty()
+            && self.init.capacity.max_send_wr > 0
+    }
+
     /// The receive of the message in progress, or else the next one.
     #[inline(always)]
     pub fn take_receive(

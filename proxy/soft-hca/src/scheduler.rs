@@ -4,11 +4,12 @@ use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use univerbs_device::{
-    Data, Errno, EventKind, GuestId, Opcode, QpId, QpState, QpType, SendFlags, SendRequest,
-    WcOpcode, WcStatus, WorkCompletion,
+    Data, Errno, EventKind, GuestId, Opcode, PostRefusal, QpId, QpState, QpType, SendFlags,
+    SendList, SendRequest, WcOpcode, WcStatus, WorkCompletion,
 };
 
 use crate::SoftHca;
+use crate::attempt::{Attempt, REQUEST_COST, Work};
 use crate::port::MAX_MESSAGE_BYTES;
 use crate::queues::{Qp, QueuedSend, Wait};
 use crate::round_robin::RoundRobin;
@@ -17,34 +18,12 @@ use crate::round_robin::RoundRobin;
 const BYTES_PER_TURN: usize = 128 << 10;
 /// Longer copies are faster, and with one context open they keep nobody else waiting.
 const BYTES_PER_LONE_TURN: usize = 1 << 20;
-/// A request costs about as much as copying this.
-pub const REQUEST_COST: usize = 1 << 10;
 /// Messages up to this length run inside the post.
-const IMMEDIATE_BYTES: u64 = 4 << 10;
+const IMMEDIATE_BYTES: usize = 4 << 10;
 const TIMERS_PER_TURN: usize = 16;
 const RETRY_FOR_EVER: u8 = 7;
 /// A new receive wakes the sender at once, so an endless retry only has to notice a dead peer.
 const ENDLESS_RETRY_PERIOD: Duration = Duration::from_millis(50);
-
-/// How an attempt at a request ended.
-#[derive(Clone, Copy)]
-pub enum Attempt {
-    Finished(WcStatus),
-    /// This much of the message has been copied.
-    Unfinished(usize),
-    /// The peer has no receive, and asks for the delay with this code.
-    NotReady(u8),
-    Unanswered,
-}
-
-/// One attempt's part of a request.
-pub struct Work<'a> {
-    pub request: &'a SendRequest,
-    pub data: Data<'a>,
-    pub length: usize,
-    /// What to copy now.
-    pub chunk: std::ops::Range<usize>,
-}
 
 #[derive(Default)]
 pub struct Scheduler {
@@ -89,25 +68,60 @@ impl SoftHca {
     }
 
     #[inline(always)]
-    pub(crate) fn post(
-        &mut self,
-        id: QpId,
-        request: &SendRequest,
-        data: Data<'_>,
-    ) -> Result<(), Errno> {
-        let (qp, length) = (self.qp(id), data.length());
+    pub(crate) fn post_list(&mut self, id: QpId, list: &SendList) -> Result<(), PostRefusal> {
+        for index in self.run_on_one_route(id, list)..list.len() {
+            let work = Work::whole(&list[index].0, list[index].1);
+            self.post(id, &work).map_err(|errno| PostRefusal { index, errno })?;
+        }
+        Ok(())
+    }
+
+    /// Runs the short messages at the start of `list`, and returns how many have ended. Only a fault
+    /// changes a connection, so its checks are made once for all of them.
+    #[inline(always)]
+    fn run_on_one_route(&mut self, id: QpId, list: &SendList) -> usize {
+        let suits = |work: &Work<'_>| work.length <= IMMEDIATE_BYTES && !work.is_local();
+        let qp = self.qp(id);
+        let begins = qp.init.transport != QpType::UD
+            && qp.can_send_at_once()
+            && list.first().is_some_and(|(request, data)| suits(&Work::whole(request, *data)));
+        let Some(route) = begins.then(|| self.find_route(id)).flatten() else { return 0 };
+
+        let (mut ended, mut packets) = (0, 0);
+        for (request, data) in list {
+            let work = Work::whole(request, *data);
+            if !suits(&work) {
+                break;
+            } else if let Err(fault) = self.transfer(&route, &work) {
+                self.advance_psns(&route, packets);
+                let Attempt::Finished(status) = self.handle_fault(id, route.responder, fault)
+                else {
+                    return ended;
+                };
+                self.finish(id, request, work.length, status);
+                return ended + 1;
+            }
+            self.finish(id, request, work.length, WcStatus::SUCCESS);
+            (ended, packets) = (ended + 1, packets + route.packets(work.length));
+        }
+        self.advance_psns(&route, packets);
+        ended
+    }
+
+    #[inline(never)]
+    fn post(&mut self, id: QpId, work: &Work<'_>) -> Result<(), Errno> {
+        let qp = self.qp(id);
         if qp.sends.len() >= qp.init.capacity.max_send_wr as usize {
             return Err(Errno::ENOMEM);
         }
-        if qp.attr.state == QpState::RTS && qp.sends.is_empty() && length <= IMMEDIATE_BYTES {
-            let (length, mut budget) = (length as usize, 0);
-            let work = Work { request, data, length, chunk: 0..length };
-            if let Attempt::Finished(status) = self.attempt(id, &work, &mut budget) {
-                self.finish(id, request, length, status);
-                return Ok(());
-            }
+        if qp.can_send_at_once()
+            && work.length <= IMMEDIATE_BYTES
+            && let Attempt::Finished(status) = self.attempt(id, work, &mut 0)
+        {
+            self.finish(id, work.request, work.length, status);
+        } else {
+            self.enqueue(id, work.request, work.data);
         }
-        self.enqueue(id, request, data);
         Ok(())
     }
 
@@ -120,7 +134,6 @@ impl SoftHca {
 
     /// An attempt that does not finish, and copies nothing, has no effect. With no `budget` a
     /// multicast is not begun.
-    #[inline(always)]
     fn attempt(&mut self, id: QpId, work: &Work<'_>, budget: &mut usize) -> Attempt {
         if self.qp(id).init.transport == QpType::UD {
             self.send_datagram(id, work, budget)

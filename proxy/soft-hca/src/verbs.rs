@@ -228,10 +228,7 @@ impl Device for SoftHca {
     }
 
     fn post_send(&mut self, qp: QpId, list: &SendList) -> std::result::Result<(), PostRefusal> {
-        for (index, (request, data)) in list.iter().enumerate() {
-            self.post(qp, request, *data).map_err(|errno| PostRefusal { index, errno })?;
-        }
-        Ok(())
+        self.post_list(qp, list)
     }
 
     fn post_receive(

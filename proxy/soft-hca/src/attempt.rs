@@ -1,0 +1,56 @@
+//! One attempt at a request: what the scheduler gives a transport, and what it gets back.
+
+use std::ops::Range;
+
+use univerbs_device::{Data, Opcode, SendFlags, SendRequest, WcFlags, WcStatus, WorkCompletion};
+
+/// A request costs about as much as copying this many bytes.
+pub const REQUEST_COST: usize = 1 << 10;
+
+/// One attempt's part of a request.
+pub struct Work<'a> {
+    pub request: &'a SendRequest,
+    pub data: Data<'a>,
+    pub length: usize,
+    /// What to copy now.
+    pub chunk: Range<usize>,
+}
+
+/// How an attempt ended.
+#[derive(Clone, Copy)]
+pub enum Attempt {
+    Finished(WcStatus),
+    /// This much of the message has been copied.
+    Unfinished(usize),
+    /// The peer has no receive, and asks for the delay with this code.
+    NotReady(u8),
+    Unanswered,
+}
+
+impl<'a> Work<'a> {
+    /// All of a request at once.
+    #[inline(always)]
+    pub fn whole(request: &'a SendRequest, data: Data<'a>) -> Self {
+        let length = data.length() as usize;
+        Self { request, data, length, chunk: 0..length }
+    }
+
+    /// Adds what the message says about itself to the completion of its receive.
+    #[inline(always)]
+    pub fn describe_in(&self, wc: WorkCompletion) -> WorkCompletion {
+        let mut flags = match self.request.opcode {
+            Opcode::SEND_WITH_IMMEDIATE | Opcode::WRITE_WITH_IMMEDIATE => WcFlags::WITH_IMMEDIATE,
+            Opcode::SEND_WITH_INVALIDATE => WcFlags::WITH_INVALIDATE,
+            _ => WcFlags::empty(),
+        };
+        let immediate = if flags.is_empty() { 0 } else { self.request.immediate };
+        flags.set(WcFlags::SOLICITED, self.request.flags.contains(SendFlags::SOLICITED));
+        WorkCompletion { flags, immediate, byte_len: self.length as u32, ..wc }
+    }
+
+    /// Whether it only changes a memory window, and sends nothing.
+    #[inline(always)]
+    pub fn is_local(&self) -> bool {
+        matches!(self.request.opcode, Opcode::BIND_WINDOW | Opcode::LOCAL_INVALIDATE)
+    }
+}
