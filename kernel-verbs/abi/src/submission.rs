@@ -117,12 +117,6 @@ impl Head {
     }
 }
 
-/// The scatter/gather entry that two payload words hold.
-#[inline(always)]
-pub fn decode_sge([address, rest]: [u64; 2]) -> Sge {
-    Sge { address, length: rest as u32, lkey: (rest >> 32) as u32 }
-}
-
 const NONE_STAGED: u64 = u64::MAX;
 
 /// The guest's end.
@@ -291,7 +285,7 @@ impl<M: Lines> Consumer<M> {
         &mut self,
         payload: &mut [u64; MAX_PAYLOAD_WORDS],
     ) -> Result<Option<Head>, Malformed> {
-        let mut line = self.memory.slots.line(self.position);
+        let line = self.memory.slots.line(self.position);
         let first = line[0].load(Acquire);
         let (found, expected) = (first as u8, stamp(self.position, self.order));
         if found == expected.wrapping_sub(1) {
@@ -305,16 +299,18 @@ impl<M: Lines> Consumer<M> {
             line[2].load(Relaxed),
             line[3].load(Relaxed),
         ]);
+        // Copying the whole slot is quicker than finding out how much of it is in use.
+        for (word, source) in payload.iter_mut().zip(&line[HEAD_WORDS..]) {
+            *word = source.load(Relaxed);
+        }
         let length = head.payload_words();
-        let mut next = HEAD_WORDS;
-        for word in payload.get_mut(..length).ok_or(Malformed::Length(length))? {
-            if next >= LINE_WORDS {
+        if length > LINE_WORDS - HEAD_WORDS {
+            let rest = payload.get_mut(LINE_WORDS - HEAD_WORDS..length);
+            for words in rest.ok_or(Malformed::Length(length))?.chunks_mut(LINE_WORDS - 1) {
                 self.position += 1;
-                line = self.memory.slots.line(self.position);
-                next = 1;
+                let line = &self.memory.slots.line(self.position)[1..];
+                words.iter_mut().zip(line).for_each(|(word, source)| *word = source.load(Relaxed));
             }
-            *word = line[next].load(Relaxed);
-            next += 1;
         }
         self.position += 1;
         Ok(Some(head))

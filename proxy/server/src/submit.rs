@@ -145,7 +145,8 @@ impl<'payload> Poster<'_, 'payload> {
         }
         let target = decode_target(self.objects, qp, head, [payload[0], payload[1]])
             .ok_or_else(|| bad(*head, "names an object that does not exist"))?;
-        let request = SendRequest { id, opcode, flags: flags & SendFlags::all(), immediate, target };
+        let request =
+            SendRequest { id, opcode, flags: flags & SendFlags::all(), immediate, target };
         // There is room for a whole turn.
         let _ = self.sends.push((request, data));
         self.traffic.sends += 1;
