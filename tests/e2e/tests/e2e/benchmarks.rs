@@ -146,12 +146,16 @@ fn latencies_add_up_to_between_a_known_stall_and_the_whole_run() {
         running.signal(Signal::INT);
         let result = running.finish().fails(130, "").json();
 
-        let sum = column(&result, "t_avg_us")[0] / 1e6 * trips * column(&result, "iterations")[0];
-        let window = column(&result, "seconds")[0];
+        let [mean, iterations, window] =
+            ["t_avg_us", "iterations", "seconds"].map(|name| column(&result, name)[0]);
+        // Ctrl-C may come before the post that would end the last sample.
+        let [least, most] = [iterations - 1.0, iterations].map(|count| mean / 1e6 * trips * count);
         // The guest's clock is calibrated to 0.25%.
-        let chain =
-            [STALL.as_secs_f64() * 0.99, sum, window * 1.001, began.elapsed().as_secs_f64() * 1.01];
-        assert!(chain.is_sorted(), "{chain:?} in {result}");
+        assert!(most >= STALL.as_secs_f64() * 0.99, "{result}");
+        assert!(
+            least <= window * 1.001 && window <= began.elapsed().as_secs_f64() * 1.01,
+            "{result}"
+        );
     }
 }
 
