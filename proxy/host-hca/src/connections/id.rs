@@ -73,7 +73,7 @@ impl Channel {
     /// # Safety
     /// `taken` is an event of this channel that has been neither copied nor acknowledged.
     unsafe fn copy_event(self: &Rc<Self>, taken: *const rdma_cm_event) -> HostEvent {
-        // SAFETY: the caller vouches for the event. `ud` is the larger member of a C union whose
+        // SAFETY: the caller promises a valid event. `ud` is the larger member of a C union whose
         // other member is `conn`, and librdmacm zeroes the whole event first. An event names only
         // identifiers that have not been destroyed.
         let (rdma_cm_event { id: pointer, listen_id, event, status, ud }, conn, id) = unsafe {
