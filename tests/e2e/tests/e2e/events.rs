@@ -18,17 +18,22 @@ pub fn port_of(server: &mut Running) -> u16 {
     printed.split(' ').find_map(|word| word.trim().parse().ok()).expect("the line has the port")
 }
 
+/// With `--spin 0` every wait sleeps. A VM inside the lab's would take minutes.
+fn settings(device: &str) -> &'static [&'static str] {
+    let all = &["--guest process --spin 0", "--guest process", "--spin 0"];
+    if device == "soft0" { all } else { &all[..1] }
+}
+
 on_both_devices! {
     fn futures_work_with_other_crates(device) {
-        // With `--spin 0` every wait sleeps.
-        for flags in ["--guest process", "--guest process --spin 0", "--spin 0"] {
+        for flags in settings(device) {
             let printed = univerbs!("run @event-probe -d {device} {flags} -- futures").success();
             assert_eq!(printed.stdout, "passed\n".repeat(9));
         }
     }
 
     fn a_wait_set_names_what_is_ready(device) {
-        for flags in ["--guest process", "--guest process --spin 0", "--spin 0"] {
+        for flags in settings(device) {
             let printed = univerbs!("run @event-probe -d {device} {flags} -- wait-sets").success();
             assert_eq!(printed.stdout, "passed\n".repeat(5));
         }
@@ -105,6 +110,14 @@ fn every_future_fails_when_the_proxy_dies() {
     guest.wait_for("ready");
     service.process.signal(Signal::KILL);
     assert_eq!(guest.finish().stdout, "ready\n4 lost\n");
+}
+
+/// Otherwise each wait would spin until its thread is preempted. Load only lowers the count.
+#[test]
+fn a_spinning_wait_yields_to_the_other_threads_of_its_processor() {
+    let printed =
+        univerbs!("run @event-probe -d soft0 --cpus 1 --spin 60000000 -- take-turns").success();
+    assert!(printed.stdout.trim().parse::<u32>().unwrap() < 20_000, "{printed}");
 }
 
 /// With `--spin 0` every wait sleeps.

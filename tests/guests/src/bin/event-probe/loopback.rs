@@ -4,8 +4,9 @@ use core::time::Duration;
 
 use kernel_verbs::*;
 
-/// Only a lost wake-up waits this long.
-pub const TIMEOUT: Duration = Duration::from_secs(60);
+/// A wait looks once more at its deadline, which would hide a lost wake-up. So this is longer than
+/// the test's own time limit.
+pub const TIMEOUT: Duration = Duration::from_secs(3600);
 /// How long a test looks for something that must not come.
 pub const MOMENT: Duration = Duration::from_millis(20);
 

@@ -25,6 +25,7 @@ fn main() -> Result<()> {
         ["futures"] => futures::check_all(&context),
         ["wait-sets"] => wait_sets::check_all(&context),
         ["threads", rounds] => threads::pass_around(&context, number(rounds).into()),
+        ["take-turns"] => threads::take_turns(&context),
         ["until-lost"] => futures::wait_until_lost(&context),
         ["echo", "tasks"] => streams::echo_with_futures(&context),
         ["echo", "wait-set"] => streams::echo_with_wait_set(),

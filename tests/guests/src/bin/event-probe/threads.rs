@@ -2,11 +2,13 @@
 
 use alloc::vec::Vec;
 use core::pin::pin;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
 use futures_util::future::{Either, select};
 use hermit_app::{println, thread};
-use kernel_verbs::time::{Instant, timer};
+use kernel_verbs::time::timer;
 use kernel_verbs::*;
 
 use crate::loopback::{Loopback, TIMEOUT};
@@ -16,7 +18,6 @@ const IN_FLIGHT: u64 = 3;
 
 /// Passes three counts around a circle of threads. From an even thread to the next they travel as
 /// completions, and from an odd one through a channel, so that only a waker can end the sleep.
-/// Every wait must end before its deadline.
 pub fn pass_around(context: &Context, rounds: u64) -> Result<()> {
     let queues =
         (0..THREADS / 2).map(|_| Loopback::new(context, None)).collect::<Result<Vec<_>>>()?;
@@ -27,7 +28,7 @@ pub fn pass_around(context: &Context, rounds: u64) -> Result<()> {
     }
     let post = |index: usize| {
         laps.clone().try_for_each(|lap| {
-            let count = in_time(|| context.block_on(TIMEOUT, channels[index].1.recv()))?;
+            let count = context.block_on(TIMEOUT, channels[index].1.recv())?;
             // A thread in a hypercall may be the one that takes the others' interrupt.
             if lap % 16 == 0 {
                 context.query_port(1)?;
@@ -42,14 +43,14 @@ pub fn pass_around(context: &Context, rounds: u64) -> Result<()> {
             set.insert(0, cq)?;
         }
         laps.clone().try_for_each(|lap| {
-            let completion = in_time(|| match index {
+            let completion = match index {
                 0 => cq.wait(TIMEOUT),
                 1 => {
                     set.wait(TIMEOUT).map(|_| cq.poll())?.map(|next| next.expect("it was reported"))
                 }
                 2 => context.block_on(TIMEOUT, cq.next())?,
                 _ => context.block_on(TIMEOUT, next_between_timers(cq, lap))?,
-            })?;
+            }?;
             let next = &channels[(index + 1) % channels.len()].0;
             next.try_send(completion.check()?.id + 1).expect("the channel is open");
             Ok(())
@@ -76,10 +77,24 @@ async fn next_between_timers(cq: &CompletionQueue, lap: u64) -> Result<Completio
     }
 }
 
-/// A wait looks once more at its deadline, and so may succeed though its wake-up was lost.
-fn in_time<T>(wait: impl FnOnce() -> T) -> T {
-    let began = Instant::now();
-    let outcome = wait();
-    assert!(began.elapsed() < TIMEOUT, "a wake-up was lost");
-    outcome
+/// Two threads spin for each other in turn. It prints how often one looked in the average wait.
+pub fn take_turns(context: &Context) -> Result<()> {
+    const TURNS: u64 = 200;
+    let turn = AtomicU64::new(0);
+    let run = |first: u64| {
+        let mut looks = 0;
+        for own in (first..2 * TURNS).step_by(2) {
+            context.wait_until(Wake::COMPLETION, TIMEOUT, || {
+                looks += 1;
+                (turn.load(Relaxed) == own).then_some(())
+            })?;
+            turn.store(own + 1, Relaxed);
+        }
+        Ok(looks / TURNS)
+    };
+    thread::scope(|scope| {
+        let other = scope.spawn(|| run(1));
+        println!("{}", run(0)?);
+        other.join().map(drop)
+    })
 }

@@ -17,9 +17,7 @@ pub fn check_all(context: &Context) -> Result<()> {
         two_sets_share_a_source,
         it_reports_an_asynchronous_event_and_a_timer,
     ] {
-        let began = Instant::now();
         check(context, &mut WaitSet::new()?)?;
-        assert!(began.elapsed() < TIMEOUT, "a deadline did the work of a wake-up");
         println!("passed");
     }
     Ok(())
