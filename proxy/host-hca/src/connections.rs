@@ -30,6 +30,8 @@ pub struct Id {
     backlog: usize,
     /// Set for a TCP request that has not been answered. Until then Linux drops its events.
     is_unanswered: bool,
+    /// The peer's message that it is our turn to answer: a request, or the response to ours.
+    to_answer: Option<CmEventKind>,
 }
 
 impl HostHca {
@@ -66,7 +68,7 @@ impl HostHca {
     }
 
     fn insert_id(&mut self, host: HostId, shared: CmIdState) -> CmId {
-        let id = Id { host, shared, backlog: 0, is_unanswered: false };
+        let id = Id { host, shared, backlog: 0, is_unanswered: false, to_answer: None };
         let id = CmId(self.connections.ids.insert(id) as u32);
         self.id(id).host.set_owner(id);
         id
@@ -95,6 +97,8 @@ impl HostHca {
             record.peer = group.map(|ip| SocketAddr::new(ip, 0).into()).unwrap_or_default();
         } else if record.kind == CmEventKind::ADDRESS_RESOLVED && self.is_on_other_device(owner) {
             (record.kind, record.status) = (CmEventKind::ADDRESS_ERROR, -libc::ENODEV);
+        } else if record.kind == CmEventKind::CONNECT_RESPONSE {
+            self.id(owner).to_answer = Some(record.kind);
         }
         self.queue_cm_event(owner, event);
         true
@@ -110,6 +114,7 @@ impl HostHca {
         let (context, space) = (shared.context, shared.port_space);
         let id = self.insert_id(request, CmIdState::new(context, space, None));
         self.id(id).is_unanswered = space == PortSpace::TCP;
+        self.id(id).to_answer = Some(CmEventKind::CONNECT_REQUEST);
         Some(id)
     }
 }
@@ -177,12 +182,22 @@ impl ConnectionManager for HostHca {
 
     fn step(&mut self, id: CmId, step: Step, param: &StepParam<'_>) -> Result<()> {
         let own = self.usable_id(id)?;
+        // Linux turns an answer out of turn into a rejection, and goes on repeating our own last
+        // message. Destroying the identifier would then block for over a minute.
+        let is_answer = match (step, own.to_answer) {
+            (Step::ACCEPT | Step::REJECT, Some(CmEventKind::CONNECT_REQUEST))
+            | (Step::ESTABLISH | Step::REJECT, Some(CmEventKind::CONNECT_RESPONSE)) => true,
+            (Step::ACCEPT | Step::ESTABLISH | Step::REJECT, _) => {
+                return Err(Error::invalid(format!("the peer has sent nothing to {step}")));
+            }
+            _ => false,
+        };
         let outcome = own.host.step(step, param);
         match outcome {
-            Ok(()) => own.is_unanswered = false,
+            Ok(()) if is_answer => (own.is_unanswered, own.to_answer) = (false, None),
             // This finds out whether the cause is that the client has left.
             Err(_) if own.is_unanswered => _ = self.init_qp_attr(id, QpState::RTR),
-            Err(_) => {}
+            _ => {}
         }
         outcome
     }

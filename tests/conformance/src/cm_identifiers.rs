@@ -94,7 +94,12 @@ tests! {
         client.connect(Some(&client_qp), ConnParam::default(), &[])?;
         let server = expect(&channel, &listener, CmEventKind::CONNECT_REQUEST).request.expect("an identifier");
         make_ready(&server, &server_qp)?;
+        // Each side may answer only in its turn.
+        refused(client.reject(&[]), Errno::EINVAL);
+        refused(client.establish(), Errno::EINVAL);
         server.accept(&server_qp, ConnParam::default(), &[])?;
+        refused(server.reject(&[]), Errno::EINVAL);
+        refused(server.accept(&server_qp, ConnParam::default(), &[]), Errno::EINVAL);
         expect(&channel, &client, CmEventKind::CONNECT_RESPONSE);
 
         client.disconnect()?;
