@@ -261,7 +261,9 @@ tests! {
         let listener = rig.context.listen_with::<RC>("::", 0, 1, &options)?;
         let server = Server { rig, host: host.clone(), port: listener.local_addr()?.port(), listener: Some(listener) };
         server.connect([Terms::default(); 2])?;
-        refused(rig.context.listen(&host, server.port, 1), Errno::EADDRINUSE);
+        // Linux has the second errno for a clash with a wildcard.
+        let clash = rig.context.listen(&host, server.port, 1).err().and_then(|error| error.errno());
+        assert!(matches!(clash, Some(Errno::EADDRINUSE | Errno::EADDRNOTAVAIL)), "{clash:?}");
 
         options.af_only = true;
         let listener = rig.context.listen_with::<RC>("::", 0, 1, &options)?;
