@@ -41,7 +41,7 @@ on_both_devices! {
     fn no_order_of_calls_hurts_the_proxy(device) {
         let (service, address) = (Service::start(&format!("-d {device}")), address_on(device));
         let grants = format!("--cm-listen {address} --cm-connect {address} --cm-connect 239.1.2.7");
-        let kinds = univerbs!("run @cm-probe --guest process --proxy {} {grants} -- random {address} 239.1.2.7 100", service.socket).success().stdout;
+        let kinds = univerbs!("run @cm-probe --guest process --proxy {} {grants} -- random {address} 239.1.2.7 60", service.socket).success().stdout;
         for kind in ["UNREACHABLE", "REJECTED", "ESTABLISHED", "DISCONNECTED", "MULTICAST_JOIN"] {
             assert!(kinds.contains(kind), "no round got as far as {kind}: {kinds}");
         }

@@ -15,7 +15,8 @@ struct Cluster {
 
 impl Cluster {
     fn start(device: &str, flags: &str, handshake_seconds: u32) -> Self {
-        let (service, address) = (Service::start(&format!("-d {device}")), address_on(device));
+        let (service, address) =
+            (Service::start(&format!("-d {device} --spin 0")), address_on(device));
         let proxy = format!("--proxy {}", service.socket);
         let mut server = start!(
             "run @key-value-server {proxy} {flags} --cm-listen {address} -- {address} 0 {handshake_seconds}"
@@ -47,11 +48,18 @@ on_both_devices! {
         let mut victim = cluster.client(&format!("put victim alive get victim check v {}", u32::MAX));
         victim.wait_for("alive");
         let names = ["a", "b", "c", "d", "e", "f"];
-        let clients = names.map(|name| cluster.client(&format!("check {name} {rounds}")));
+        let clients = names.map(|name| {
+            let mut client = cluster.client(&format!("get {name} check {name} {rounds}"));
+            // A busy lab cannot attach six guests at once within the launcher's time limit.
+            if in_lab() {
+                client.wait_for("not found");
+            }
+            (name, client)
+        });
         assert!(!victim.has_ended(), "{}", victim.finish());
         victim.signal(Signal::KILL);
-        for client in clients {
-            assert_eq!(client.finish().success().stdout, format!("{rounds} rounds checked\n"));
+        for (name, client) in clients {
+            assert_eq!(client.finish().success().stdout, format!("{name}: not found\n{rounds} rounds checked\n"));
         }
         eventually("seven have left", || cluster.server.stdout().matches("has left").count() == 7);
 
