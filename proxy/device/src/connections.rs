@@ -9,7 +9,11 @@ pub use kernel_verbs_abi::addressing::{
     SidrStatus, Step, UDP_QKEY,
 };
 
-use super::{CmId, ContextId, Cookie, Errno, Error, Event, EventKind, QpState, Result, Subject};
+use kernel_verbs_abi::verbs::{Errno, EventKind, QpState};
+
+use crate::error::{Error, Result};
+use crate::events::{Event, Subject};
+use crate::ids::{CmId, ContextId, Cookie};
 
 /// librdmacm searches an identifier's groups one by one.
 const MAX_GROUPS_PER_ID: usize = 256;

@@ -15,6 +15,9 @@
 //! port numbers, and how many requests are outstanding.
 
 mod connections;
+mod error;
+mod events;
+mod ids;
 mod mapping;
 pub mod rates;
 mod request;
@@ -28,74 +31,11 @@ pub use connections::*;
 pub use kernel_verbs_abi::verbs::*;
 pub use request::{Bind, Data, PostRefusal, SendList, SendRequest, Target};
 
+pub use crate::error::{Error, Result};
+pub use crate::events::{Event, Progress, Subject};
+pub use crate::ids::*;
 pub use crate::mapping::{Mapping, copy_racing};
 pub use crate::started::{Finish, Job, Started};
-
-macro_rules! ids {
-    ($($(#[$meta:meta])* $name:ident)*) => {$(
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(pub u32);
-
-        impl $name {
-            /// The number, as an index into a table.
-            #[inline(always)]
-            pub fn index(self) -> usize {
-                self.0 as usize
-            }
-        }
-    )*};
-}
-
-ids! {
-    /// A guest, as the proxy numbers them: small, and reused once all its contexts are closed.
-    GuestId
-    /// A device's name for a context.
-    ContextId
-    /// A device's name for a protection domain.
-    PdId
-    /// A device's name for a memory region.
-    MrId
-    /// A device's name for a memory window.
-    MwId
-    /// A device's name for a completion queue.
-    CqId
-    /// A device's name for a queue pair.
-    QpId
-    /// A device's name for a shared receive queue.
-    SrqId
-    /// A device's name for an address handle.
-    AhId
-    /// A device's name for a connection or a listener.
-    CmId
-    /// The proxy's name for a CQ, QP, SRQ or connection, by which a device reports on it.
-    Cookie
-}
-
-/// A failed verb. Both fields reach the guest, so the hint holds no host address.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{hint} ({errno:?})")]
-pub struct Error {
-    /// The kind of failure.
-    pub errno: Errno,
-    /// The offending value, and what to do next.
-    pub hint: String,
-}
-
-impl Error {
-    /// A failure of kind `errno`.
-    pub fn new(errno: Errno, hint: impl Into<String>) -> Self {
-        Self { errno, hint: hint.into() }
-    }
-
-    /// An `EINVAL`.
-    pub fn invalid(hint: impl Into<String>) -> Self {
-        Self::new(Errno::EINVAL, hint)
-    }
-}
-
-/// The result of a verb.
-pub type Result<T> = std::result::Result<T, Error>;
 
 /// A new memory region.
 #[derive(Clone, Copy, Debug)]
@@ -123,48 +63,6 @@ pub struct QpInit {
     pub capacity: QpCapacity,
     /// Names it in events.
     pub cookie: Cookie,
-}
-
-/// What an asynchronous event is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Subject {
-    /// The whole device.
-    Device,
-    /// A port, by number.
-    Port(u8),
-    /// A completion queue.
-    Cq(Cookie),
-    /// A queue pair.
-    Qp(Cookie),
-    /// A shared receive queue.
-    Srq(Cookie),
-    /// An identifier of the connection manager, which has queued an event. The kind means nothing.
-    Connection(Cookie),
-}
-
-/// An asynchronous event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Event {
-    /// The context that receives it.
-    pub context: ContextId,
-    /// What happened.
-    pub kind: EventKind,
-    /// To what.
-    pub subject: Subject,
-}
-
-/// What [`Device::progress`] adds to. Its events never name a context that has been closed.
-#[derive(Debug, Default)]
-pub struct Progress {
-    /// CQs that may hold completions. A CQ must appear at least once after each new completion or
-    /// overrun; the proxy then polls until a poll comes back short, though perhaps much later.
-    pub ready_cqs: Vec<Cookie>,
-    /// Guests whose memory a peer's WRITE or atomic changed, if the device can tell.
-    pub touched_guests: Vec<GuestId>,
-    /// Asynchronous events.
-    pub events: Vec<Event>,
-    /// Set if the device did work, or has more that it could do at once.
-    pub busy: bool,
 }
 
 /// A completion queue overran or failed, and is of no further use.

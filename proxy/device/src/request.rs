@@ -1,6 +1,8 @@
 //! Checked send requests, in the proxy's own memory.
 
-use super::{Access, AhId, Errno, MrId, MwId, Opcode, SendFlags, Sge};
+use kernel_verbs_abi::verbs::{Access, Errno, Opcode, SendFlags, Sge};
+
+use crate::ids::{AhId, MrId, MwId};
 
 /// The binding of a memory window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,7 +7,7 @@
 use std::any::Any;
 use std::sync::mpsc;
 
-use crate::Result;
+use crate::error::Result;
 
 /// The long part of a verb. It may run on any thread.
 pub type Job = Box<dyn FnOnce() + Send>;
