@@ -10,8 +10,7 @@ use univerbs_device::{
 use crate::SoftHca;
 use crate::attempt::{Attempt, Work};
 use crate::copy::{Sink, Source, Spans, copy};
-use crate::port;
-use crate::transitions::PSN_MASK;
+use crate::port::{self, PSN_MASK};
 
 /// Why a request did not go through.
 #[derive(Clone, Copy)]

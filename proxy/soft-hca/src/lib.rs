@@ -4,7 +4,7 @@
 //! | to follow | read |
 //! |---|---|
 //! | the verbs | `verbs`, and `transitions` for the QP state machine |
-//! | a send queue: order, retries, flushing | `scheduler` |
+//! | a send queue: order, retries, flushing | `send_queue`, and `scheduler` for whose turn it is |
 //! | one request | `connected` or `datagram`, then `keys` and `copy` |
 //! | connecting by address | `connections` |
 
@@ -19,6 +19,7 @@ mod port;
 mod queues;
 mod round_robin;
 mod scheduler;
+mod send_queue;
 mod transitions;
 mod verbs;
 

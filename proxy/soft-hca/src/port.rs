@@ -5,6 +5,8 @@ use univerbs_device::{
     PortState, Result,
 };
 
+/// Packet sequence numbers have 24 bits.
+pub const PSN_MASK: u32 = 0xff_ffff;
 pub const MAX_MESSAGE_BYTES: u64 = 1 << 31;
 pub const MAX_SGE: usize = 32;
 pub const MAX_OBJECTS: u32 = 1 << 20;

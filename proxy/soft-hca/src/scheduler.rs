@@ -1,36 +1,19 @@
-//! Send queues at work: order, fair shares, retries and flushing.
+//! Whose turn it is. Guests take turns, and so do the QPs of each.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 
-use univerbs_device::{
-    Data, Errno, EventKind, GuestId, Opcode, PostRefusal, QpId, QpState, QpType, SendFlags,
-    SendList, SendRequest, WcOpcode, WcStatus, WorkCompletion,
-};
+use univerbs_device::{GuestId, QpId};
 
-use crate::SoftHca;
-use crate::attempt::{Attempt, REQUEST_COST, Work};
-use crate::port::MAX_MESSAGE_BYTES;
-use crate::queues::{Qp, QueuedSend, Wait};
 use crate::round_robin::RoundRobin;
-
-/// What one guest copies before the next has its turn: a few microseconds.
-const BYTES_PER_TURN: usize = 128 << 10;
-/// Longer copies are faster, and with one context open they keep nobody else waiting.
-const BYTES_PER_LONE_TURN: usize = 1 << 20;
-/// Messages up to this length run inside the post.
-const IMMEDIATE_BYTES: usize = 4 << 10;
-const TIMERS_PER_TURN: usize = 16;
-const RETRY_FOR_EVER: u8 = 7;
-/// A new receive wakes the sender at once, so an endless retry only has to notice a dead peer.
-const ENDLESS_RETRY_PERIOD: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Scheduler {
     /// For each guest, its QPs that can go on.
     run_queues: Vec<RoundRobin>,
     busy_guests: VecDeque<GuestId>,
-    timers: BTreeSet<(Instant, QpId)>,
+    /// When each QP that waits is to try again.
+    pub timers: BTreeSet<(Instant, QpId)>,
 }
 
 impl Scheduler {
@@ -43,332 +26,38 @@ impl Scheduler {
         self.busy_guests.is_empty() && self.timers.is_empty()
     }
 
+    pub fn busy_guests(&self) -> usize {
+        self.busy_guests.len()
+    }
+
+    pub fn join(&mut self, guest: GuestId, id: QpId) {
+        if self.run_queues.len() <= guest.index() {
+            self.run_queues.resize_with(guest.index() + 1, RoundRobin::default);
+        }
+        let queue = &mut self.run_queues[guest.index()];
+        if queue.is_empty() {
+            self.busy_guests.push_back(guest);
+        }
+        queue.join(id);
+    }
+
+    /// Takes out the next QP of the guest whose turn it is.
+    #[inline]
+    pub fn take_next(&mut self) -> Option<QpId> {
+        let guest = self.busy_guests.pop_front()?;
+        let queue = &mut self.run_queues[guest.index()];
+        let id = queue.take_next();
+        if !queue.is_empty() {
+            self.busy_guests.push_back(guest);
+        }
+        id
+    }
+
     pub fn forget(&mut self, guest: GuestId, id: QpId) {
         let queue = &mut self.run_queues[guest.index()];
         queue.leave(id);
         if queue.is_empty() {
             self.busy_guests.retain(|&other| other != guest);
         }
-    }
-}
-
-/// The delay that an RNR timer code stands for. From code 2 on it doubles every second code.
-fn rnr_delay(code: u8) -> Duration {
-    Duration::from_micros(match if code == 0 { 32 } else { code } {
-        1 => 10,
-        code => [20, 30][usize::from(code % 2)] << (code / 2 - 1),
-    })
-}
-
-impl SoftHca {
-    /// The proxy names only live objects.
-    #[inline(always)]
-    pub(crate) fn qp(&mut self, id: QpId) -> &mut Qp {
-        self.qps.get_mut(id.index()).expect("the QP exists")
-    }
-
-    #[inline(always)]
-    pub(crate) fn post_list(&mut self, id: QpId, list: &SendList) -> Result<(), PostRefusal> {
-        for index in self.run_on_one_route(id, list)..list.len() {
-            let work = Work::whole(&list[index].0, list[index].1);
-            self.post(id, &work).map_err(|errno| PostRefusal { index, errno })?;
-        }
-        Ok(())
-    }
-
-    /// Runs the short messages at the start of `list`, and returns how many have ended. Only a fault
-    /// changes a connection, so its checks are made once for all of them.
-    #[inline(always)]
-    fn run_on_one_route(&mut self, id: QpId, list: &SendList) -> usize {
-        let suits = |work: &Work<'_>| work.length <= IMMEDIATE_BYTES && !work.is_local();
-        let qp = self.qp(id);
-        let begins = qp.init.transport != QpType::UD
-            && qp.can_send_at_once()
-            && list.first().is_some_and(|(request, data)| suits(&Work::whole(request, *data)));
-        let Some(route) = begins.then(|| self.find_route(id)).flatten() else { return 0 };
-
-        let (mut ended, mut packets) = (0, 0);
-        for (request, data) in list {
-            let work = Work::whole(request, *data);
-            if !suits(&work) {
-                break;
-            } else if let Err(fault) = self.transfer(&route, &work) {
-                self.advance_psns(&route, packets);
-                let Attempt::Finished(status) = self.handle_fault(id, route.responder, fault)
-                else {
-                    return ended;
-                };
-                self.finish(id, request, work.length, status);
-                return ended + 1;
-            }
-            self.finish(id, request, work.length, WcStatus::SUCCESS);
-            (ended, packets) = (ended + 1, packets + route.packets(work.length));
-        }
-        self.advance_psns(&route, packets);
-        ended
-    }
-
-    #[inline(never)]
-    fn post(&mut self, id: QpId, work: &Work<'_>) -> Result<(), Errno> {
-        let qp = self.qp(id);
-        if qp.sends.len() >= qp.init.capacity.max_send_wr as usize {
-            return Err(Errno::ENOMEM);
-        }
-        if qp.can_send_at_once()
-            && work.length <= IMMEDIATE_BYTES
-            && let Attempt::Finished(status) = self.attempt(id, work, &mut 0)
-        {
-            self.finish(id, work.request, work.length, status);
-        } else {
-            self.enqueue(id, work.request, work.data);
-        }
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn enqueue(&mut self, id: QpId, request: &SendRequest, data: Data<'_>) {
-        let qp = self.qp(id);
-        qp.sends.push_back(QueuedSend::new(*request, data));
-        if qp.attr.state >= QpState::SQE { self.flush_sends(id) } else { self.schedule(id) }
-    }
-
-    /// An attempt that does not finish, and copies nothing, has no effect. With no `budget` a
-    /// multicast is not begun.
-    fn attempt(&mut self, id: QpId, work: &Work<'_>, budget: &mut usize) -> Attempt {
-        if self.qp(id).init.transport == QpType::UD {
-            self.send_datagram(id, work, budget)
-        } else {
-            self.send_connected(id, work)
-        }
-    }
-
-    #[inline(always)]
-    fn finish(&mut self, id: QpId, request: &SendRequest, length: usize, status: WcStatus) {
-        if status != WcStatus::SUCCESS || request.flags.contains(SendFlags::SIGNALLED) {
-            self.complete_send(id, request, length, status);
-        }
-        if status != WcStatus::SUCCESS {
-            self.fail_sends(id);
-        }
-    }
-
-    #[inline(always)]
-    fn complete_send(&mut self, id: QpId, request: &SendRequest, length: usize, status: WcStatus) {
-        let opcode = match request.opcode {
-            Opcode::WRITE | Opcode::WRITE_WITH_IMMEDIATE => WcOpcode::WRITE,
-            Opcode::READ => WcOpcode::READ,
-            Opcode::COMPARE_SWAP => WcOpcode::COMPARE_SWAP,
-            Opcode::FETCH_ADD => WcOpcode::FETCH_ADD,
-            Opcode::BIND_WINDOW => WcOpcode::BIND_WINDOW,
-            Opcode::LOCAL_INVALIDATE => WcOpcode::LOCAL_INVALIDATE,
-            _ => WcOpcode::SEND,
-        };
-        let qp = self.qp(id);
-        let (cq, qp_number) = (qp.init.send_cq, qp.number);
-        let wc = WorkCompletion {
-            id: request.id,
-            status,
-            opcode,
-            byte_len: length as u32,
-            qp_number,
-            ..Default::default()
-        };
-        self.completions.push(cq, wc);
-    }
-
-    /// After a failed send an RC QP stops altogether. The others go on receiving.
-    #[cold]
-    fn fail_sends(&mut self, id: QpId) {
-        let qp = self.qp(id);
-        if qp.init.transport == QpType::RC || qp.attr.state == QpState::ERROR {
-            return self.fail(id);
-        }
-        qp.attr.state = QpState::SQE;
-        self.flush_sends(id);
-    }
-
-    /// Moves a QP to the error state, and flushes it.
-    #[cold]
-    pub(crate) fn fail(&mut self, id: QpId) {
-        let before = std::mem::replace(&mut self.qp(id).attr.state, QpState::ERROR);
-        self.flush_sends(id);
-        let qp = self.qps.get_mut(id.index()).expect("the QP exists");
-        while let Some(receive) = qp.claimed.take().or_else(|| qp.receives.posted.pop_front()) {
-            self.completions.push(qp.init.recv_cq, qp.received(receive.id, WcStatus::FLUSHED));
-        }
-        if before != QpState::ERROR && qp.init.srq.is_some() {
-            self.completions.events.push(qp.event(EventKind::QP_LAST_WQE_REACHED));
-        }
-    }
-
-    /// Stops a responder. If it is its own peer, the failing send must complete before the flush.
-    #[cold]
-    pub(crate) fn fail_responder(&mut self, responder: QpId, requester: QpId) {
-        if responder != requester {
-            self.fail(responder);
-        } else if self.qp(responder).init.transport != QpType::RC {
-            let number = self.qp(responder).number;
-            self.completions.qps_to_fail.push(number);
-        }
-    }
-
-    fn flush_sends(&mut self, id: QpId) {
-        self.restart_head(id);
-        while let Some(send) = self.qp(id).sends.pop_front() {
-            self.complete_send(id, &send.request, 0, WcStatus::FLUSHED);
-        }
-    }
-
-    pub(crate) fn restart_head(&mut self, id: QpId) {
-        self.end_wait(id);
-        self.qp(id).head = Default::default();
-    }
-
-    fn end_wait(&mut self, id: QpId) -> Option<Wait> {
-        let wait = self.qp(id).head.wait.take()?;
-        self.scheduler.timers.remove(&(wait.until, id));
-        Some(wait)
-    }
-
-    /// Lets the sender that waits for a receive of `responder` try again.
-    #[inline(never)]
-    pub(crate) fn wake_peer_of(&mut self, responder: QpId) {
-        let qp = self.qp(responder);
-        let (number, peer_number) = (qp.number, qp.attr.dest_qpn);
-        qp.peer_awaits_receive = false;
-        if let Some(&peer) = self.qps_by_number.get(&peer_number)
-            && self.qp(peer).attr.dest_qpn == number
-            && self.qp(peer).head.rnr_naks > 0
-        {
-            self.end_wait(peer);
-            self.schedule(peer);
-        }
-    }
-
-    /// Puts a QP in its guest's run queue, if it has something that it can do.
-    pub(crate) fn schedule(&mut self, id: QpId) {
-        let qp = self.qp(id);
-        if qp.scheduled || !Self::can_run(qp) {
-            return;
-        }
-        qp.scheduled = true;
-        let (guest, scheduler) = (qp.guest, &mut self.scheduler);
-        if scheduler.run_queues.len() <= guest.index() {
-            scheduler.run_queues.resize_with(guest.index() + 1, RoundRobin::default);
-        }
-        let queue = &mut scheduler.run_queues[guest.index()];
-        if queue.is_empty() {
-            scheduler.busy_guests.push_back(guest);
-        }
-        queue.join(id);
-    }
-
-    fn can_run(qp: &Qp) -> bool {
-        let sending =
-            qp.attr.state == QpState::RTS || qp.attr.state == QpState::SQD && qp.head.copied > 0;
-        sending && qp.head.wait.is_none() && !qp.sends.is_empty()
-    }
-
-    /// Gives each guest that has queued sends one turn. Returns whether anything was done.
-    #[inline(never)]
-    pub(crate) fn run_queued(&mut self) -> bool {
-        let expired = !self.scheduler.timers.is_empty() && self.expire_timers();
-        let turns = self.scheduler.busy_guests.len();
-        for _ in 0..turns {
-            let Some(guest) = self.scheduler.busy_guests.pop_front() else { break };
-            let queue = &mut self.scheduler.run_queues[guest.index()];
-            let Some(id) = queue.take_next() else { continue };
-            if !queue.is_empty() {
-                self.scheduler.busy_guests.push_back(guest);
-            }
-            self.run(id);
-            self.qp(id).scheduled = false;
-            self.schedule(id);
-        }
-        expired || turns > 0
-    }
-
-    fn expire_timers(&mut self) -> bool {
-        let now = Instant::now();
-        for expired in 0..TIMERS_PER_TURN {
-            let Some(&(_, id)) = self.scheduler.timers.first().filter(|timer| timer.0 <= now)
-            else {
-                return expired > 0;
-            };
-            match self.end_wait(id).and_then(|wait| wait.failure) {
-                Some(status) => self.finish_head(id, status),
-                None => self.schedule(id),
-            }
-        }
-        true
-    }
-
-    fn finish_head(&mut self, id: QpId, status: WcStatus) {
-        if let Some(send) = self.qp(id).sends.pop_front() {
-            self.finish(id, &send.request, 0, status);
-        }
-    }
-
-    fn run(&mut self, id: QpId) {
-        let share = if self.contexts.len() > 1 { BYTES_PER_TURN } else { BYTES_PER_LONE_TURN };
-        let mut budget = share;
-        while budget > 0 && Self::can_run(self.qp(id)) {
-            let Some(send) = self.qp(id).sends.pop_front() else { break };
-            let (length, copied) = (send.data().length() as usize, self.qp(id).head.copied);
-            // A whole share at least, so that a message is not cut up more than it must be.
-            let chunk = copied..length.min(copied + share);
-            let cost = chunk.len() + REQUEST_COST;
-            let attempt = if length as u64 > MAX_MESSAGE_BYTES {
-                Attempt::Finished(WcStatus::LOCAL_LENGTH_ERROR)
-            } else {
-                self.attempt(
-                    id,
-                    &Work { request: &send.request, data: send.data(), length, chunk },
-                    &mut budget,
-                )
-            };
-            budget = budget.saturating_sub(cost);
-            if let Attempt::Finished(status) = attempt {
-                self.restart_head(id);
-                self.finish(id, &send.request, length, status);
-                self.note_drained(id);
-            } else {
-                self.qp(id).sends.push_front(send);
-                self.hold_back(id, attempt);
-            }
-        }
-    }
-
-    fn hold_back(&mut self, id: QpId, attempt: Attempt) {
-        let Qp { head, attr, .. } = self.qp(id);
-        let (delay, failure) = match attempt {
-            Attempt::Finished(_) => return,
-            Attempt::Unfinished(copied) => return head.copied = copied,
-            Attempt::NotReady(_) if attr.rnr_retry == RETRY_FOR_EVER => {
-                head.rnr_naks = 1;
-                (ENDLESS_RETRY_PERIOD, None)
-            }
-            Attempt::NotReady(_) if head.rnr_naks >= attr.rnr_retry => {
-                return self.finish_head(id, WcStatus::RNR_RETRY_EXCEEDED);
-            }
-            Attempt::NotReady(code) => {
-                head.rnr_naks += 1;
-                (rnr_delay(code), None)
-            }
-            Attempt::Unanswered if attr.timeout == 0 => (ENDLESS_RETRY_PERIOD, None),
-            Attempt::Unanswered => {
-                head.timeouts = head.timeouts.saturating_add(1);
-                let exhausted = head.timeouts > attr.retry_count;
-                (
-                    Duration::from_nanos(4096 << attr.timeout),
-                    exhausted.then_some(WcStatus::RETRY_EXCEEDED),
-                )
-            }
-        };
-        // The responder may be a new one by the next attempt, so the message starts again.
-        let until = Instant::now() + delay;
-        (head.copied, head.wait) = (0, Some(Wait { until, failure }));
-        self.scheduler.timers.insert((until, id));
-        self.note_drained(id);
     }
 }

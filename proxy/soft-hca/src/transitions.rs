@@ -5,9 +5,7 @@ use univerbs_device::{
 };
 
 use crate::SoftHca;
-use crate::port::{self, MAX_RD_ATOMIC, PKEYS, check_range};
-
-pub const PSN_MASK: u32 = 0xff_ffff;
+use crate::port::{self, MAX_RD_ATOMIC, PKEYS, PSN_MASK, check_range};
 
 /// The required and the optional attributes of a move, if it exists.
 fn attributes_of(transport: QpType, from: State, to: State) -> Option<(Mask, Mask)> {

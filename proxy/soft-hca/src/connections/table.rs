@@ -7,8 +7,7 @@ use slab::Slab;
 use univerbs_device::*;
 
 use super::ports::{Binding, Ports};
-use crate::port::{self, MAX_RD_ATOMIC, check_range};
-use crate::transitions::PSN_MASK;
+use crate::port::{self, MAX_RD_ATOMIC, PSN_MASK, check_range};
 
 /// As a READ depth, it asks for the device's limit (`RDMA_MAX_RESP_RES`, `RDMA_MAX_INIT_DEPTH`).
 const DEVICE_LIMIT: u8 = u8::MAX;
