@@ -5,6 +5,7 @@
 //! `#[ignore = "needs rxe"]` or `#[ignore = "needs kvm"]` runs in the lab, by `tests/run lab NAME`.
 
 mod awkward;
+mod command_line;
 mod process;
 mod products;
 mod raw_guest;
@@ -13,9 +14,8 @@ mod service;
 mod spy;
 mod user;
 
-use std::process::Command;
-
 pub use awkward::Awkward;
+pub use command_line::command;
 pub use process::{Finished, Running, eventually, run, spawn};
 pub use products::{binary, build_everything, hermit_os_image, image, in_lab, workspace};
 pub use raw_guest::{Failure, RawContext, RawGuest, RawQp, sealed_ram};
@@ -26,27 +26,6 @@ pub use user::OrdinaryUser;
 
 /// The values of `--guest`.
 pub const GUEST_KINDS: [&str; 2] = ["process", "qemu"];
-
-/// `univerbs LINE`, for [`run`] or [`spawn`]. The line is split at spaces, and a word `@NAME`
-/// stands for the path of that [`image`].
-pub fn command(line: &str) -> Command {
-    let mut command = Command::new(binary());
-    let expand = |word: &str| word.strip_prefix('@').map_or(word.into(), image);
-    command.args(line.split_whitespace().map(expand));
-    command
-}
-
-/// Runs a formatted [`command`] line to its end.
-#[macro_export]
-macro_rules! univerbs {
-    ($($line:tt)*) => { $crate::run(&mut $crate::command(&format!($($line)*))) };
-}
-
-/// Starts a formatted [`command`] line.
-#[macro_export]
-macro_rules! start {
-    ($($line:tt)*) => { $crate::spawn(&mut $crate::command(&format!($($line)*))) };
-}
 
 /// A TCP port of the loopback interface that nothing listens on.
 pub fn free_port() -> u16 {
