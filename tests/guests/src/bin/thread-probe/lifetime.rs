@@ -45,6 +45,8 @@ pub fn each_thread_has_its_own_values() {
 
     impl Drop for AddsWhenDropped {
         fn drop(&mut self) {
+            // A scope that did not wait for the destructors would end meanwhile.
+            thread::sleep(Duration::from_millis(20));
             DROPPED.fetch_add(self.0, SeqCst);
         }
     }
