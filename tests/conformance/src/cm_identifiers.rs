@@ -7,6 +7,7 @@ use kernel_verbs::raw::cm::*;
 use kernel_verbs::{Errno, Error, QpState, QpType, Result, WaitSet, counters, raw};
 
 use crate::connections::{own_ip, padded};
+use crate::quirks::Quirk;
 use crate::rig::*;
 
 fn new_id(rig: &Rig, channel: Option<&EventChannel>) -> Result<Id> {
@@ -76,7 +77,7 @@ tests! {
 
         let [ours, theirs] = [client.addresses()?, server.addresses()?];
         assert_eq!((ours.peer, theirs.local, ours.local), (Some(address), Some(address), theirs.peer));
-        assert_eq!((theirs.port, theirs.sgid, theirs.dgid, theirs.pkey), (Some(1), rig.port.gid, ours.sgid, 0xffff));
+        assert_eq!((theirs.port, theirs.sgid, theirs.dgid, theirs.pkey), (Some(1), rig.port.gid, ours.sgid, rig.unless(Quirk::RequestsLackTheirPkey, 0xffff, 0)));
 
         // Linux tells the end that has disconnected only when the other has answered.
         client.disconnect()?;

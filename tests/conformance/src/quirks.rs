@@ -44,6 +44,8 @@ pub enum Quirk {
     /// A QP cannot be destroyed while a window is bound through it, as for type 2A. The proxy frees
     /// such windows first, and they cannot be bound again.
     WindowsGoWithTheirQp,
+    /// librdmacm gives the P_Key 0 for the identifier of a connection request.
+    RequestsLackTheirPkey,
 }
 
 impl Rig {
@@ -64,6 +66,7 @@ impl Rig {
             | AnyQpOfThePeerIsHeard
             | WindowRangeIsNotChecked
             | InvalidationIsNotFlagged
+            | RequestsLackTheirPkey
             | WindowsGoWithTheirQp => device.name().starts_with("rxe"),
         }
     }
