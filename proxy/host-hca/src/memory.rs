@@ -63,10 +63,11 @@ impl Registrar {
         }
         let mr = self.register(iova, access)?;
         let alias = self.register(provider_address, access & Access::LOCAL_WRITE);
-        // SAFETY: nothing else knows of the first region.
-        alias
-            .map(|alias| [mr, alias])
-            .inspect_err(|_| _ = unsafe { (self.api.ibv_dereg_mr)(mr.as_ptr()) })
+        if alias.is_err() {
+            // SAFETY: nothing else knows of the first region.
+            unsafe { (self.api.ibv_dereg_mr)(mr.as_ptr()) };
+        }
+        Ok([mr, alias?])
     }
 }
 
