@@ -348,6 +348,7 @@ fn no_session_harms_a_provider() {
 }
 
 /// Runs one in `divisor` of the sessions.
+#[allow(clippy::print_stdout, reason = "the test harness captures it")]
 fn fuzz(spy: &Spy, divisor: u64) -> Tally {
     let sessions =
         std::env::var("UNIVERBS_FUZZ_SESSIONS").map_or(1000, |count| count.parse().unwrap());
