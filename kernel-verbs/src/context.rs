@@ -31,7 +31,6 @@ pub(crate) struct State {
     device: DeviceAttr,
     pub events: ContextEvents,
     rings: Arc<Rings>,
-    in_use: InUse,
     srq_ids: Mutex<SharedQueueIds>,
     /// Events name a QP by its handle, and users by its number.
     qp_numbers: Mutex<HashMap<Handle, u32>>,
@@ -48,7 +47,6 @@ impl Context {
             device: DeviceAttr::default(),
             events: ContextEvents::new(link, rings.context),
             rings,
-            in_use: InUse::default(),
             srq_ids: Mutex::default(),
             qp_numbers: Mutex::default(),
         };
@@ -115,7 +113,8 @@ impl Context {
     }
 
     pub(crate) fn in_use(&self) -> &InUse {
-        &self.0.in_use
+        static IN_USE: spin::Once<InUse> = spin::Once::new();
+        IN_USE.call_once(InUse::default)
     }
 
     pub(crate) fn srq_ids(&self) -> &Mutex<SharedQueueIds> {
@@ -141,7 +140,7 @@ impl Context {
 
     /// Makes a control verb, after destroying the dropped objects that requests no longer name.
     pub(crate) fn call_with<C: Command>(&self, command: &C, tail: &[u8]) -> Result<C::Reply> {
-        self.0.in_use.destroy_unused();
+        self.in_use().destroy_unused();
         let (reply, _) = self.link().call_with(self.handle(), command, tail, &mut [])?;
         Ok(reply)
     }

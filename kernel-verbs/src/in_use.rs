@@ -24,6 +24,7 @@ const POSTED_TO_SEVERAL: u32 = u32::MAX;
 pub struct Usage {
     serial: u32,
     /// The handle of the one QP or SRQ that it has been posted to, so that the search is short.
+    /// Queues of several contexts may have that handle, and the search covers them all.
     posted_to: AtomicU32,
 }
 
@@ -70,12 +71,14 @@ pub(crate) trait Requests: Send + Sync {
     fn is_outstanding(&self, request: u64, serial: u32) -> bool;
 }
 
-/// A context's queues, and the dropped objects that wait for them.
+/// The guest's queues, and the dropped objects that wait for them. All contexts share it, because
+/// safe code can post one context's memory to another's queue. That request fails, but only when the
+/// device gets to it, and by then its key must not have passed to other memory.
 #[derive(Default)]
 pub(crate) struct InUse(Mutex<State>);
 
-/// By the handle of their QP or SRQ.
-type Queues = BTreeMap<u32, Vec<Arc<dyn Requests>>>;
+/// By the handle of their QP or SRQ, and then that of its context.
+type Queues = BTreeMap<(u32, u32), Vec<Arc<dyn Requests>>>;
 
 #[derive(Default)]
 struct State {
@@ -100,8 +103,8 @@ impl Dropped {
             return true;
         }
         let owners = match self.usage.posted_to.load(Relaxed) {
-            POSTED_TO_SEVERAL => 0..=u32::MAX,
-            owner => owner..=owner,
+            POSTED_TO_SEVERAL => (0, 0)..=(u32::MAX, u32::MAX),
+            owner => (owner, 0)..=(owner, u32::MAX),
         };
         self.waits_for = (queues.range(owners).flat_map(|(_, queues)| queues))
             .find_map(|queue| queue.find_use(serial).map(|request| (queue.clone(), request)));
@@ -110,14 +113,14 @@ impl Dropped {
 }
 
 impl InUse {
-    pub fn add_queue(&self, owner: Handle, queue: Arc<dyn Requests>) {
-        self.0.lock().queues.entry(owner.bits).or_default().push(queue);
+    pub fn add_queue(&self, context: Handle, owner: Handle, queue: Arc<dyn Requests>) {
+        self.0.lock().queues.entry((owner.bits, context.bits)).or_default().push(queue);
     }
 
     /// Call it once the queues of `owner` have been emptied. An object that waits here keeps its
     /// context open, so this also destroys those that waited for them.
-    pub fn remove_queues(&self, owner: Handle) {
-        self.0.lock().queues.remove(&owner.bits);
+    pub fn remove_queues(&self, context: Handle, owner: Handle) {
+        self.0.lock().queues.remove(&(owner.bits, context.bits));
         self.destroy_unused();
     }
 

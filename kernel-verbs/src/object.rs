@@ -77,7 +77,7 @@ impl Object {
         }
     }
 
-    /// Moves all that the object owns to the context, and leaves nothing to destroy here.
+    /// Moves all that the object owns to `in_use`, and leaves nothing to destroy here.
     fn defer_destruction(&mut self) {
         let handle = Handle { bits: mem::replace(self.handle.get_mut(), Handle::NONE.bits) };
         let mut successor = Self::new(&self.context, self.kind, handle);

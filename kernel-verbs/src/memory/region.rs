@@ -23,7 +23,7 @@ use crate::submit::Payload;
 /// and the `u64` ones on an address that is no multiple of 8.
 ///
 /// Its memory is reused only after the host has confirmed that nobody can reach it. If it is dropped
-/// while a request names it, it stays registered until the context's first control verb after that
+/// while a request names it, it stays registered until the first control verb after that
 /// request has been polled.
 #[doc(alias("ibv_mr", "ibv_dereg_mr"))]
 pub struct Region(pub(crate) raw::MemoryRegion);

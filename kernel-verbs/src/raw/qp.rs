@@ -62,7 +62,7 @@ pub(super) struct BoundQueue {
 impl BoundQueue {
     fn new(cq: &CompletionQueue, owner: Handle, size: Size) -> Self {
         let queue = cq.lock().queues.add(owner, size);
-        cq.context().in_use().add_queue(owner, queue.clone());
+        cq.context().in_use().add_queue(cq.context().handle(), owner, queue.clone());
         Self { queue, cq: cq.clone() }
     }
 }
@@ -265,7 +265,7 @@ impl QueuePair {
         self.object.destroy().inspect_err(leak)?;
         let segments = self.discard_requests();
         self.queues().for_each(|bound| bound.cq.lock().queues.remove(&bound.queue));
-        context.in_use().remove_queues(handle);
+        context.in_use().remove_queues(context.handle(), handle);
         Ok(segments)
     }
 }

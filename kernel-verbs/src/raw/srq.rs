@@ -38,7 +38,7 @@ impl SharedReceiveQueue {
         let handle = context.call(&CreateSrq { pd: pd.0.handle(), max_wr, max_sge })?;
         let first_id = context.srq_ids().lock().take();
         let queue = Arc::new(SharedQueue::new(first_id, max_wr, max_sge));
-        context.in_use().add_queue(handle, queue.clone());
+        context.in_use().add_queue(context.handle(), handle, queue.clone());
         Ok(Self(Arc::new(State {
             object: Object::in_pd(&pd.0, ObjectKind::SRQ, handle),
             queue,
@@ -122,7 +122,7 @@ impl State {
             self.object.destroy().inspect_err(|_| mem::forget(self.queue.clone()))?;
             self.queue.retire_all(&mut segments);
             context.srq_ids().lock().give_back(self.queue.next_id());
-            context.in_use().remove_queues(handle);
+            context.in_use().remove_queues(context.handle(), handle);
         }
         Ok(segments)
     }

@@ -91,6 +91,18 @@ tests! {
         }
     }
 
+    /// Such a receive would fail, but its key must not pass to other memory while it waits.
+    fn a_region_stays_while_another_context_has_it_posted(rig) {
+        let other = Rig::new(rig.runtime)?;
+        let ((_a, b), region) = (other.pair::<RC>()?, rig.pd.region(1, Access::REMOTE_READ)?);
+        let remote = region.remote(0);
+        b.post_receive(0, region.slice(..))?;
+        drop(region);
+        assert!(is_registered(rig, remote)?);
+        drop(b);
+        assert!(!is_registered(rig, remote)?);
+    }
+
     fn a_region_whose_requests_have_completed_goes_at_once(rig) {
         let ((a, _b), target) = (rig.pair::<RC>()?, rig.pd.region(1, Access::REMOTE_WRITE)?);
         let sources = [(); 2].map(|()| rig.pd.region(1, Access::empty()).unwrap());
