@@ -25,7 +25,8 @@ use crate::raw::AwaitedRequest;
 /// request: a poll then gives its completion, with its buffers.
 ///
 /// It fails with `ENOENT` if the queue pair is reset or destroyed first, and as a poll does if the
-/// queue has overrun or the device is lost.
+/// queue has overrun or the device is lost. It also fails with [`Overrun`](crate::Error::Overrun) if
+/// more completions wait for a poll than the queue's depth. Polls then still give them all.
 ///
 /// Each completion of a queue wakes all of its futures. So with hundreds of outstanding requests,
 /// one task that calls [`next`](crate::CompletionQueue::next) is faster.

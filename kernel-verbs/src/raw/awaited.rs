@@ -31,8 +31,9 @@ impl AwaitedRequest {
     fn look(&self) -> Option<Result<(WorkCompletion, SegmentList)>> {
         self.cq.begin_poll();
         let mut completions = self.cq.lock();
-        if let Some((entry, segments)) = completions.take_awaited(self.queue.id(self.sequence)) {
-            Some(Ok((entry.unpack(), segments)))
+        let id = self.queue.id(self.sequence);
+        if let Some(found) = completions.take_awaited(id, self.cq.depth()) {
+            Some(found.map(|(entry, segments)| (entry.unpack(), segments)))
         } else if self.queue.is_retired(self.sequence) {
             let hint = "the QP was reset or destroyed before the request had completed";
             Some(Err(Error::verb("poll_cq", Errno::ENOENT, hint)))

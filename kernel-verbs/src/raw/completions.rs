@@ -13,6 +13,7 @@ use kernel_verbs_abi::shared::SharedLines;
 use super::queue_table::QueueTable;
 use super::segment::SegmentList;
 use super::work_queue::WorkQueue;
+use crate::error::{Error, Result};
 use crate::request_id::{AWAITED, WorkQueueIds};
 
 /// The completion of a retired request. The entry has the user's identifier.
@@ -88,11 +89,14 @@ impl Completions {
         self.set_aside.iter().map(|(entry, _)| *entry).chain(in_ring)
     }
 
-    /// The completion of the awaited request `id`, if it has come.
-    pub fn take_awaited(&mut self, id: u64) -> Option<Retired> {
+    /// The completion of the awaited request `id`, if it has come. Setting completions aside
+    /// returns their credits, so it fails once more than the CQ's `depth` wait for a poll.
+    pub fn take_awaited(&mut self, id: u64, depth: u32) -> Option<Result<Retired>> {
         loop {
             if let Some(Awaited::Completed(retired)) = self.awaited.remove(&id) {
-                return Some(retired);
+                return Some(Ok(retired));
+            } else if self.set_aside.len() > depth as usize {
+                return Some(Err(Error::Overrun));
             }
             match self.retire(self.ring.first()?) {
                 Some(retired) => {

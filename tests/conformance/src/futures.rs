@@ -58,6 +58,16 @@ tests! {
         stays_empty(&rig.b);
     }
 
+    fn futures_fail_while_too_many_completions_wait_for_a_poll(rig) {
+        let ((a, _b), depth) = (rig.pair::<RC>()?, u64::from(rig.a.depth()));
+        for id in 0..=depth {
+            a.post(empty_write(id))?;
+            let outcome = rig.context.block_on(TIMEOUT, a.post_async(empty_write(999))?)?;
+            assert_eq!(outcome.err(), (id == depth).then_some(Error::Overrun));
+        }
+        (0..=depth).chain([999]).for_each(|id| _ = succeeds(&rig.a, id, WcOpcode::WRITE));
+    }
+
     fn a_poll_keeps_an_awaited_completion_for_its_future(rig) {
         let (a, _b) = rig.pair::<RC>()?;
         let first = a.post_async(empty_write(1))?;
