@@ -95,17 +95,21 @@ impl CompletionQueue {
     /// meanwhile.
     #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&self, depth: u32) -> Result<()> {
-        let _resizing = self.0.resizing.lock();
+        let resizing = self.0.resizing.lock();
         let ring = new_ring(self.context(), "resize_cq", depth)?;
         let command = ResizeCq { cq: self.0.object.handle(), depth, ring: ring.location };
         // The proxy copies what is unread, so nobody may read on. Nor may a poll wait for the call.
         let old = self.lock().replace_ring(Consumer::new(empty_ring()));
         let outcome = ring.pages.offered(self.context().call_with(&command, ring.runs.as_bytes()));
         self.lock().replace_ring(if outcome.is_ok() { Consumer::new(ring.memory) } else { old });
+        let outcome = outcome.map(|(pages, ())| {
+            self.0.object.set_memory(pages);
+            self.0.depth.store(depth, Relaxed);
+        });
+        // Wakers may run any code, so no lock is held for them.
+        drop(resizing);
         self.0.readiness.notify();
-        self.0.object.set_memory(outcome?.0);
-        self.0.depth.store(depth, Relaxed);
-        Ok(())
+        outcome
     }
 
     /// The depth that was asked for.

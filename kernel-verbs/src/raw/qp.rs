@@ -235,7 +235,9 @@ impl QueuePair {
             return Ok(SegmentList::new());
         }
         let segments = self.discard_requests();
+        // Wakers may run any code, so no lock is held for them.
         drop(modifying);
+        self.queues().for_each(|bound| bound.cq.wake_futures());
         self.context().in_use().destroy_unused();
         Ok(segments)
     }
@@ -244,7 +246,6 @@ impl QueuePair {
         let mut segments = SegmentList::new();
         for BoundQueue { queue, cq } in self.queues() {
             cq.lock().discard(queue, &mut segments);
-            cq.wake_futures();
         }
         segments
     }
@@ -265,6 +266,7 @@ impl QueuePair {
         self.object.destroy().inspect_err(leak)?;
         let segments = self.discard_requests();
         self.queues().for_each(|bound| bound.cq.lock().queues.remove(&bound.queue));
+        self.queues().for_each(|bound| bound.cq.wake_futures());
         context.in_use().remove_queues(context.handle(), handle);
         Ok(segments)
     }
