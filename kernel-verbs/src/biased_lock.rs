@@ -52,12 +52,18 @@ struct Owner {
 struct History {
     /// They stay until the lock is dropped, since any thread may still hold a pointer to one.
     owners: Vec<Arc<Owner>>,
+    /// Only the first owner may get the bias.
+    is_reserved: bool,
     last_thread: usize,
     /// How often in a row `last_thread` has taken the mutex.
     streak: u32,
 }
 
 impl History {
+    fn admits(&self, thread: usize) -> bool {
+        !self.is_reserved || self.owners.first().is_some_and(|first| first.thread == thread)
+    }
+
     fn owner(&mut self, thread: usize) -> *mut Owner {
         let known = self.owners.iter().position(|owner| owner.thread == thread);
         let index = known.unwrap_or_else(|| {
@@ -76,7 +82,17 @@ fn thread_for_bias() -> Option<usize> {
 impl<T> BiasedLock<T> {
     /// A lock that is biased to the calling thread.
     pub fn new(value: T) -> Self {
-        let mut history = History { owners: Vec::with_capacity(1), ..History::default() };
+        Self::biased(value, false)
+    }
+
+    /// A lock that is biased to the calling thread, and never to another.
+    pub fn reserved(value: T) -> Self {
+        Self::biased(value, true)
+    }
+
+    fn biased(value: T, is_reserved: bool) -> Self {
+        let mut history =
+            History { owners: Vec::with_capacity(1), is_reserved, ..History::default() };
         let owner = thread_for_bias().map_or(ptr::null_mut(), |thread| history.owner(thread));
         Self {
             owner: AtomicPtr::new(owner),
@@ -143,7 +159,9 @@ impl<T> BiasedLock<T> {
             history.last_thread = thread;
             if history.streak == LOCKS_BEFORE_BIAS {
                 history.streak = 0;
-                self.owner.store(history.owner(thread), Release);
+                if history.admits(thread) {
+                    self.owner.store(history.owner(thread), Release);
+                }
             }
         }
         // SAFETY: the caller holds the mutex.

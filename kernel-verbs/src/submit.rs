@@ -56,7 +56,8 @@ impl ThreadRing {
         let proxy_polls = if by_hypercall { &NEVER } else { link.mailbox.proxy_polls() };
         let ring =
             Ring { producer, proxy_polls, waker: Waker::default(), link, context, _pages: pages };
-        Self { thread: threads::current(), ring: BiasedLock::new(ring) }
+        // A thread with the bias of another's ring would never move its queues to its own.
+        Self { thread: threads::current(), ring: BiasedLock::reserved(ring) }
     }
 }
 
