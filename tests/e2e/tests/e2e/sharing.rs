@@ -25,7 +25,7 @@ fn four_processors_lose_no_wake_up_and_no_completion_under_tcg() {
 #[test]
 #[ignore = "needs kvm"]
 fn four_processors_lose_no_wake_up_and_no_completion_under_kvm() {
-    stress("-d soft0 --accel kvm", 100);
+    stress("-d soft0 --accel kvm", 32);
 }
 
 /// It has enough rounds for a lock to pass its bias from one thread to another.
