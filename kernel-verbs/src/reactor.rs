@@ -157,6 +157,9 @@ impl Reactor {
         if !self.is_set(bit) {
             return Woken::new();
         }
+        // The first rise keeps the source from looking idle while the bit is clear. The second is for
+        // a thread that has read the generation in between.
+        self.generation(bit).fetch_add(1, AcqRel);
         self.bits.clear(bit);
         self.generation(bit).fetch_add(1, AcqRel);
         table.take_bit(bit)
