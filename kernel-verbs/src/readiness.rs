@@ -97,14 +97,19 @@ impl Readiness {
             if let Some(found) = self.try_take(&mut attempt)? {
                 return Ok(found);
             }
-            when(Trigger::Bit(self.0.bit), || self.is_pending().then_some(())).await?;
+            when(self.trigger(), || self.is_pending().then_some(())).await?;
         }
+    }
+
+    /// What a waker for this source waits for.
+    pub fn trigger(&self) -> Trigger {
+        Trigger::Bit(self.0.bit)
     }
 
     /// For a wait set, which forgets the source when the last clone of this value is dropped.
     pub fn probe(&self) -> Probe {
         let state = Arc::downgrade(&self.0);
-        Probe::new(Trigger::Bit(self.0.bit), move || Some(state.upgrade()?.is_pending()))
+        Probe::new(self.trigger(), move || Some(state.upgrade()?.is_pending()))
     }
 }
 

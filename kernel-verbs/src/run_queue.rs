@@ -47,10 +47,14 @@ impl RunQueue {
 
     /// A new member, which starts in the queue.
     pub fn add(&self, key: u64) -> Arc<Entry> {
-        let queue = Arc::downgrade(&self.0);
-        let entry = Arc::new(Entry { key, is_queued: AtomicBool::new(false), queue });
+        let entry = self.add_asleep(key);
         entry.wake_by_ref();
         entry
+    }
+
+    /// A new member, which enters the queue when it is woken.
+    pub fn add_asleep(&self, key: u64) -> Arc<Entry> {
+        Arc::new(Entry { key, is_queued: AtomicBool::new(false), queue: Arc::downgrade(&self.0) })
     }
 
     pub fn len(&self) -> usize {

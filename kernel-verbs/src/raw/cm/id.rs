@@ -98,7 +98,7 @@ impl EventChannel {
     /// Creates a channel.
     #[doc(alias = "rdma_create_event_channel")]
     pub fn create(context: &Context) -> Result<Self> {
-        Ok(Self { context: context.clone(), members: Arc::new(Members::new(context.link())?) })
+        Ok(Self { context: context.clone(), members: Arc::new(Members::new(context.link())) })
     }
 
     /// The next event. With a deadline of zero it only looks, and an idle channel makes no hypercall.
@@ -198,7 +198,12 @@ impl Id {
         if let Some(old) = core::mem::replace(&mut *current, channel.cloned()) {
             old.members.remove(id);
         }
-        channel.map_or(Ok(()), |channel| channel.members.insert(id, &self.readiness))
+        let waker = channel.map(|channel| channel.members.insert(id, &self.readiness));
+        drop(current);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
+        Ok(())
     }
 
     /// Its own next event, whether or not it has a channel. With a deadline of zero it only looks.

@@ -1,32 +1,43 @@
 //! Which identifiers of an event channel may have an event.
 //!
-//! The proxy knows no channels: it keeps a queue and a ready bit for each identifier. A channel is a
-//! wait set of those bits. Any number of threads may wait for it, since the set's one waker only
-//! passes each change on to a bit of the channel's own.
+//! The proxy knows no channels: it keeps a queue and a ready bit for each identifier. A channel
+//! queues the identifiers whose bits have changed. Any number of threads may wait for it, since that
+//! queue's one waker only passes each change on to a bit of the channel's own.
+//!
+//! No waker is called while the table is locked. One may drop a task, and with it an identifier.
 
 use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::task::Wake;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
-use core::task::{self, Poll, Waker};
+use core::task::Waker;
 
 use kernel_verbs_abi::Handle;
 
 use crate::Result;
 use crate::link::Link;
 use crate::mutex::Mutex;
-use crate::pollable::{Pollable, Probe};
-use crate::reactor::LOCAL_BITS;
+use crate::pollable::poll_source;
+use crate::reactor::{LOCAL_BITS, Subscription};
 use crate::readiness::Readiness;
-use crate::wait_set::WaitSet;
+use crate::run_queue::{Entry, RunQueue};
+use crate::sleepers::Dispatch;
 
 pub(super) struct Members {
+    link: &'static Link,
     /// Pending whenever a member may be.
     pub readiness: Readiness,
     waker: Waker,
-    /// A member's token is its handle.
-    table: Mutex<(WaitSet, BTreeMap<Handle, Readiness>)>,
+    /// A member's key is its handle.
+    queue: RunQueue,
+    table: Mutex<BTreeMap<Handle, Member>>,
+}
+
+struct Member {
+    readiness: Readiness,
+    entry: Arc<Entry>,
+    subscription: Option<Subscription<'static>>,
 }
 
 struct Notifier(Readiness);
@@ -37,44 +48,54 @@ impl Wake for Notifier {
     }
 }
 
-struct Member<'a>(&'a Readiness);
-
-impl Pollable for Member<'_> {
-    fn probe(&self) -> Result<Probe> {
-        Ok(self.0.probe())
-    }
-}
-
 impl Members {
-    pub fn new(link: &'static Link) -> Result<Self> {
+    pub fn new(link: &'static Link) -> Self {
         static CREATED: AtomicU32 = AtomicU32::new(0);
         let bit = LOCAL_BITS.start + CREATED.fetch_add(1, Relaxed) % LOCAL_BITS.len() as u32;
         let readiness = Readiness::new(link, bit);
         let waker = Arc::new(Notifier(readiness.clone())).into();
-        Ok(Self { readiness, waker, table: Mutex::new((WaitSet::new()?, BTreeMap::new())) })
+        Self { link, readiness, waker, queue: RunQueue::new(), table: Mutex::new(BTreeMap::new()) }
     }
 
-    pub fn insert(&self, id: Handle, readiness: &Readiness) -> Result<()> {
-        let (set, members) = &mut *self.table.lock();
-        set.insert(id.bits.into(), &Member(readiness))?;
-        members.insert(id, readiness.clone());
-        self.readiness.notify();
-        Ok(())
+    /// Adds a member. The caller must call the waker once it holds no lock.
+    #[must_use]
+    pub fn insert(&self, id: Handle, readiness: &Readiness) -> Waker {
+        let entry = self.queue.add_asleep(id.bits.into());
+        let member =
+            Member { readiness: readiness.clone(), entry: entry.clone(), subscription: None };
+        self.table.lock().insert(id, member);
+        entry.into()
     }
 
     pub fn remove(&self, id: Handle) {
-        let (set, members) = &mut *self.table.lock();
-        set.remove(id.bits.into());
-        members.remove(&id);
+        self.table.lock().remove(&id);
     }
 
     /// A member that may have an event. They take turns.
     pub fn next_pending(&self) -> Result<Option<(Handle, Readiness)>> {
-        let (set, members) = &mut *self.table.lock();
-        let Poll::Ready(token) = set.poll_next(&mut task::Context::from_waker(&self.waker))? else {
-            return Ok(None);
-        };
-        let id = Handle { bits: token as u32 };
-        Ok(members.get(&id).map(|readiness| (id, readiness.clone())))
+        let link = self.link;
+        link.dispatch();
+        while let Some(entry) = self.queue.pop(&self.waker) {
+            let (id, waker) = (Handle { bits: entry.key as u32 }, Waker::from(entry.clone()));
+            let is_current = |member: &&mut Member| Arc::ptr_eq(&member.entry, &entry);
+            let found = self
+                .table
+                .lock()
+                .get_mut(&id)
+                .filter(is_current)
+                .map(|member| member.readiness.clone());
+            let Some(readiness) = found else { continue };
+
+            let mut subscription = Subscription::new(&link.reactor, readiness.trigger());
+            let look = || readiness.is_pending().then_some(());
+            if poll_source(link, &mut subscription, &waker, look)?.is_ready() {
+                waker.wake();
+                return Ok(Some((id, readiness)));
+            }
+            if let Some(member) = self.table.lock().get_mut(&id).filter(is_current) {
+                member.subscription = Some(subscription);
+            }
+        }
+        if link.is_lost() { Err(link.lost()) } else { Ok(None) }
     }
 }
