@@ -16,20 +16,21 @@ use crate::link::Link;
 use crate::run_queue::RunQueue;
 use crate::sleepers::{Dispatch, Parker};
 use crate::wait::Wait;
-use crate::{Context, Result};
+use crate::{Context, Result, threads};
 
 impl Context {
     /// Sleeps until one of this library's futures can go on, and wakes its task. Another executor
     /// calls this when it has nothing to run, or has a thread call it in a loop.
     ///
-    /// It also returns if any thread has woken such a task since the last call on this context.
+    /// It also returns if any thread has woken such a task since this thread's last call on this
+    /// context. If the kernel has no thread pointer, give each such thread a context of its own.
     pub fn wake_tasks(&self, deadline: impl Into<Deadline>) -> Result<()> {
-        let (link, events) = (self.link(), &self.0.events);
-        Wait::new(link, Activity::READY, deadline.into()).on(events.task_woken()).until(|| {
+        let (link, woken) = (self.link(), self.0.events.woken_tasks(threads::current()));
+        Wait::new(link, Activity::READY, deadline.into()).on(woken.source()).until(|| {
             link.dispatch();
-            events.has_woken_tasks().then_some(())
+            woken.any().then_some(())
         })?;
-        events.forget_woken_tasks();
+        woken.forget();
         if link.is_lost() {
             link.dispatch();
             return Err(link.lost());
@@ -46,7 +47,7 @@ impl Context {
     ) -> Result<F::Output> {
         let link = self.link();
         let outcome = block_on(link, &Parker::new(link.platform), deadline.into(), future);
-        self.0.events.forget_woken_tasks();
+        self.0.events.woken_tasks(threads::current()).forget();
         outcome
     }
 }

@@ -1,5 +1,6 @@
 //! One object's tie to its ready bit. Blocking calls, futures and wait sets all go through it.
 
+use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU64};
@@ -16,6 +17,7 @@ use crate::clock::{Deadline, Instant};
 use crate::link::Link;
 use crate::pollable::{Pollable, Probe, when};
 use crate::reactor::{TASK_WOKEN_BIT, Trigger};
+use crate::sync::Mutex;
 use crate::wait::{Source, Wait, Wakeup};
 
 /// No generation of a bit has this value.
@@ -195,29 +197,44 @@ impl Source for CqReadiness {
 /// What a context needs for its own waits.
 pub(crate) struct ContextEvents {
     pub asynchronous: Readiness,
-    task_woken: Readiness,
+    /// The generation of [`TASK_WOKEN_BIT`] when the context was opened.
+    opened_at: u32,
+    /// One for each thread, so that none forgets a wake that another has yet to see.
+    woken_tasks: Mutex<BTreeMap<Option<usize>, WokenTasks>>,
 }
 
 impl ContextEvents {
     pub fn new(link: &'static Link, context: Handle) -> Self {
-        let asynchronous = Readiness::new(link, ready_bit(context, Handle::NONE));
-        let events = Self { asynchronous, task_woken: Readiness::new(link, TASK_WOKEN_BIT) };
-        events.forget_woken_tasks();
-        events
+        Self {
+            asynchronous: Readiness::new(link, ready_bit(context, Handle::NONE)),
+            opened_at: link.reactor.arm(TASK_WOKEN_BIT),
+            woken_tasks: Mutex::new(BTreeMap::new()),
+        }
     }
 
-    /// Whether the waker of a task has been called, by any thread, since they were last forgotten.
-    pub fn has_woken_tasks(&self) -> bool {
-        self.task_woken.is_pending()
+    pub fn woken_tasks(&self, thread: Option<usize>) -> WokenTasks {
+        let (link, empty_at) = (self.asynchronous.0.link, u64::from(self.opened_at).into());
+        let new = || WokenTasks(Arc::new(State { link, bit: TASK_WOKEN_BIT, empty_at }));
+        self.woken_tasks.lock().entry(thread).or_insert_with(new).clone()
+    }
+}
+
+/// One thread's view of the calls of tasks' wakers, which any thread may make.
+#[derive(Clone)]
+pub(crate) struct WokenTasks(Arc<State>);
+
+impl WokenTasks {
+    /// Whether there has been a call since they were last forgotten.
+    pub fn any(&self) -> bool {
+        self.0.is_pending()
     }
 
-    pub fn forget_woken_tasks(&self) {
-        let State { link, bit, empty_at } = &*self.task_woken.0;
-        empty_at.store(link.reactor.arm(*bit).into(), Relaxed);
+    pub fn forget(&self) {
+        self.0.empty_at.store(self.0.link.reactor.arm(TASK_WOKEN_BIT).into(), Relaxed);
     }
 
-    /// Ends a wait when the waker of a task is called.
-    pub fn task_woken(&self) -> &dyn Source {
-        &*self.task_woken.0
+    /// Ends a wait at the next call.
+    pub fn source(&self) -> &dyn Source {
+        &*self.0
     }
 }

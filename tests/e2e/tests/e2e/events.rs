@@ -28,7 +28,7 @@ on_both_devices! {
     fn futures_work_with_other_crates(device) {
         for flags in settings(device) {
             let printed = univerbs!("run @event-probe -d {device} {flags} -- futures").success();
-            assert_eq!(printed.stdout, "passed\n".repeat(9));
+            assert_eq!(printed.stdout, "passed\n".repeat(11));
         }
     }
 

@@ -2,18 +2,22 @@
 
 use alloc::boxed::Box;
 use alloc::rc::Rc;
+use alloc::sync::Arc;
+use alloc::task::Wake;
 use alloc::vec::Vec;
 use core::cell::Cell;
 use core::future::{pending, poll_fn};
 use core::pin::pin;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::{Acquire, Release};
-use core::task::Poll;
+use core::task::{self, Poll};
+use core::time::Duration;
 
 use futures_util::future::{Either, join, join4, select, try_join, try_join_all, try_join3};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use hermit_app::{println, thread};
+use kernel_verbs::raw::cm::{EventChannel, Id, PortSpace};
 use kernel_verbs::time::{Deadline, Instant, timer};
 use kernel_verbs::*;
 
@@ -30,6 +34,8 @@ pub fn check_all(context: &Context) -> Result<()> {
         a_busy_task_starves_neither_completions_nor_the_deadline,
         another_executor_calls_wake_tasks_when_idle,
         a_thread_calls_wake_tasks_for_another_executor,
+        each_thread_hears_of_a_woken_task,
+        a_waker_may_drop_an_identifier_of_a_channel,
     ] {
         check(context)?;
         println!("passed");
@@ -202,6 +208,35 @@ fn a_thread_calls_wake_tasks_for_another_executor(context: &Context) -> Result<(
         }
         waking.join()
     })
+}
+
+fn each_thread_hears_of_a_woken_task(context: &Context) -> Result<()> {
+    _ = context.wake_tasks(Duration::ZERO);
+    let run_timer = || context.block_on(TIMEOUT, timer(10 * MOMENT))?;
+    thread::scope(|scope| scope.spawn(run_timer).join())?;
+    context.wake_tasks(Duration::ZERO)
+}
+
+/// A task whose last reference is its waker.
+struct Orphan {
+    _id: Id,
+}
+
+impl Wake for Orphan {
+    fn wake(self: Arc<Self>) {
+        drop(self);
+    }
+}
+
+fn a_waker_may_drop_an_identifier_of_a_channel(context: &Context) -> Result<()> {
+    let channel = EventChannel::create(context)?;
+    let orphan = Arc::new(Orphan { _id: Id::create(context, Some(&channel), PortSpace::TCP)? });
+    let (is_alive, mut due) = (Arc::downgrade(&orphan), pin!(timer(10 * MOMENT)));
+    _ = due.as_mut().poll(&mut task::Context::from_waker(&orphan.into()));
+    thread::sleep(11 * MOMENT);
+    // The channel's future is the first to notice the timer.
+    assert!(channel.get_event_async().now_or_never().is_none() && is_alive.upgrade().is_none());
+    Ok(())
 }
 
 /// Waits for things that never happen, until the proxy goes.
