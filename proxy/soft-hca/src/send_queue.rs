@@ -40,8 +40,9 @@ impl SoftHca {
 
     #[inline(always)]
     pub(crate) fn post_list(&mut self, id: QpId, list: &SendList) -> Result<(), PostRefusal> {
-        for index in self.run_on_one_route(id, list)..list.len() {
-            let work = Work::whole(&list[index].0, list[index].1);
+        let ended = self.run_on_one_route(id, list);
+        for (index, (request, data)) in (ended..).zip(&list[ended..]) {
+            let work = Work::whole(request, *data);
             self.post(id, &work).map_err(|errno| PostRefusal { index, errno })?;
         }
         Ok(())

@@ -61,8 +61,8 @@ fn a_limit_on_open_files_is_named_wherever_it_is_met() {
         let line = format!("lat write -n 5 -d soft0 --guest {guest}");
         let runs = (5..100).map(|files| with_limit(&format!("--nofile={files}"), &line));
         let failures = runs.take_while(|finished| !finished.status.success());
-        let count = failures.map(|finished| finished.fails(1, "`ulimit -n`")).count();
-        assert!((10..90).contains(&count), "{count} limits were too low");
+        let named: Vec<_> = failures.map(|finished| finished.fails(1, "`ulimit -n`")).collect();
+        assert!((10..90).contains(&named.len()), "{} limits were too low", named.len());
     }
 }
 
