@@ -10,10 +10,19 @@ pub trait Listable: SgList {}
 /// Memory that a SEND or WRITE reads: a [`Buffer`], a [`SharedBuffer`] or a slice of one, a
 /// [`RegionSlice`], or [`Inline`] bytes. A tuple, an array or [`Buffers`] is a gather list, and
 /// `()` is an empty message.
+///
+/// [`Buffer`]: crate::Buffer
+/// [`Buffers`]: crate::Buffers
+/// [`RegionSlice`]: crate::RegionSlice
+/// [`SharedBuffer`]: crate::SharedBuffer
 pub trait Source: SgList {}
 
 /// Memory that a receive, READ or atomic writes: a [`Buffer`] or a [`RegionSlice`]. A tuple, an
 /// array or [`Buffers`] is a scatter list, and `()` takes an empty message.
+///
+/// [`Buffer`]: crate::Buffer
+/// [`Buffers`]: crate::Buffers
+/// [`RegionSlice`]: crate::RegionSlice
 pub trait Sink: SgList {}
 
 impl<M: SgList> Source for M {}
