@@ -43,6 +43,10 @@ impl Release {
             assert!(text.contains(&line(directory.as_ref())), "the release has no {name}");
             text = text.replace(&line(directory.as_ref()), &line(&workspace().join(directory)));
         }
+        // Images cannot unwind, and these need not be fast.
+        let text = text
+            .replace("[profile.dev]", "[profile.dev]\npanic = \"abort\"")
+            .replace("lto = \"fat\"", "opt-level = 1");
         fs::write(manifest, text).expect("the directory is ours");
         fs::copy(workspace().join("Cargo.lock"), release.0.join("Cargo.lock")).expect("it exists");
         release.cargo("update --workspace");

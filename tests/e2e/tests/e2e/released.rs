@@ -37,10 +37,8 @@ fn its_images_run_on_todays_proxy() {
 #[test]
 fn its_programs_compile_against_todays_crates_and_still_work() {
     let release = Release::on_todays_crates();
-    release.cargo(
-        "check --profile image --features image -p hermit-app-examples -p test-guests -p bench-lat \
-         -p bench-bw",
-    );
+    let images = "-p hermit-app-examples -p test-guests -p bench-lat -p bench-bw";
+    release.cargo(&format!("check --features image {images}"));
     release.cargo("check --features image -p hermit-os-guests");
     assert_examples_and_suite_pass(&release.images(EXAMPLES_AND_SUITE));
 }
