@@ -76,7 +76,7 @@ impl SharedQueue {
         let slots = self.slots.lock();
         let (index, first_use) = (slots.first_free, slots.first_free * u64::from(self.max_sge));
         let id = SHARED | self.index_bits | (slots.lap + index) & SEQUENCE_MASK;
-        (index != self.depth.into()).then_some(NewReceive {
+        (index != u64::from(self.depth)).then_some(NewReceive {
             queue: self,
             slots,
             id,
