@@ -4,7 +4,7 @@
 use alloc::vec::Vec;
 use core::time::Duration;
 
-use kernel_verbs::cm::Terms;
+use kernel_verbs::cm::ConnectionParams;
 use kernel_verbs::time::ticks_per_second;
 use kernel_verbs::{Context, DeviceFeatures, Port};
 
@@ -163,19 +163,19 @@ impl Bench<'_> {
     }
 
     fn connect_by_address(&self, rdma_cm: &RdmaCm, ends: &mut [EndpointBuilder]) -> Result<()> {
-        let (settings, mut terms) = (&self.settings, Terms::default());
-        (terms.responder_resources, terms.initiator_depth) =
+        let (settings, mut params) = (&self.settings, ConnectionParams::default());
+        (params.responder_resources, params.initiator_depth) =
             (settings.outstanding_reads, settings.outstanding_reads);
-        (terms.retry_count, terms.timeout) = (settings.retry_count, Some(settings.qp_timeout));
+        (params.retry_count, params.timeout) = (settings.retry_count, Some(settings.qp_timeout));
         let barrier =
             || self.peer.iter().try_for_each(|peer| peer.exchange_key(&Key::default()).map(drop));
         barrier()?;
         for _ in 0..settings.qps {
             let connections = match &*ends {
                 [first, second] => {
-                    rdma_cm.connect_pair(&terms, [first.new_qp(), second.new_qp()])?.into()
+                    rdma_cm.connect_pair(&params, [first.new_qp(), second.new_qp()])?.into()
                 }
-                _ => alloc::vec![rdma_cm.further_connection(&terms, || ends[0].new_qp())?],
+                _ => alloc::vec![rdma_cm.further_connection(&params, || ends[0].new_qp())?],
             };
             for (end, connection) in ends.iter_mut().zip(connections) {
                 end.add_connected_qp(settings, connection)?;

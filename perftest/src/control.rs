@@ -3,7 +3,7 @@
 
 use alloc::boxed::Box;
 
-use kernel_verbs::cm::{Channel, Terms};
+use kernel_verbs::cm::{Channel, ConnectionParams};
 use kernel_verbs::{
     Access, CompletionQueue, Error, QpConfig, QueuePair, RC, Region, Request, Stream, Wake,
 };
@@ -41,7 +41,7 @@ impl ControlChannel {
         let records = pd.region(2 * LONGEST_RECORD, Access::empty())?;
         let mut config = QpConfig::new(&sends);
         (config.recv_cq, config.capacity.max_inline_data) = (&receives, 0);
-        let (qp, channel) = rdma_cm.first_connection(&Terms::default(), || {
+        let (qp, channel) = rdma_cm.first_connection(&ConnectionParams::default(), || {
             let qp = pd.create_qp::<RC>(&config)?.init(&rdma_cm.port, Access::empty())?;
             qp.post_receive(0, records.slice(LONGEST_RECORD..))?;
             Ok(qp)

@@ -2,7 +2,7 @@
 
 use core::time::Duration;
 
-use kernel_verbs::cm::{Channel, ConnectError, Listener, Terms};
+use kernel_verbs::cm::{Channel, ConnectError, ConnectionParams, Listener};
 use kernel_verbs::state::Init;
 use kernel_verbs::time::{Instant, sleep_until};
 use kernel_verbs::{Context, Error, Port, QueuePair, RC, stop_requested};
@@ -47,15 +47,15 @@ impl RdmaCm {
     /// Makes the connection of the control channel. A server waits for its client without a limit.
     pub fn first_connection(
         &self,
-        terms: &Terms<'_>,
+        params: &ConnectionParams<'_>,
         new_qp: impl Fn() -> NewQp,
     ) -> Result<Connected> {
         let Some(listener) = &self.listener else {
-            return self.connect(terms, new_qp, self.awaits_server);
+            return self.connect(params, new_qp, self.awaits_server);
         };
         let request = until_stopped(|slice| listener.next_request(slice))?;
         explain(
-            request.accept(new_qp()?, terms).and_then(|handshake| handshake.finish(SETUP_TIMEOUT)),
+            request.accept(new_qp()?, params).and_then(|handshake| handshake.finish(SETUP_TIMEOUT)),
         )
     }
 
@@ -63,39 +63,40 @@ impl RdmaCm {
     /// listener for these and may not be ready.
     pub fn further_connection(
         &self,
-        terms: &Terms<'_>,
+        params: &ConnectionParams<'_>,
         new_qp: impl Fn() -> NewQp,
     ) -> Result<Connected> {
-        let Some(listener) = &self.listener else { return self.connect(terms, new_qp, true) };
+        let Some(listener) = &self.listener else { return self.connect(params, new_qp, true) };
         let request = explain(listener.next_request(SETUP_TIMEOUT))?;
         explain(
-            request.accept(new_qp()?, terms).and_then(|handshake| handshake.finish(SETUP_TIMEOUT)),
+            request.accept(new_qp()?, params).and_then(|handshake| handshake.finish(SETUP_TIMEOUT)),
         )
     }
 
     /// Connects two queue pairs of this guest.
     pub fn connect_pair(
         &self,
-        terms: &Terms<'_>,
+        params: &ConnectionParams<'_>,
         [client, server]: [NewQp; 2],
     ) -> Result<[Connected; 2]> {
         let Some(listener) = &self.listener else { fail!("both ends are here, but none listens") };
         let route = self.context.resolve(SERVER_NAME, self.server_port, SETUP_TIMEOUT)?;
-        let connecting = route.connect(client?, terms)?;
-        let accepting = listener.next_request(SETUP_TIMEOUT)?.accept(server?, terms)?;
+        let connecting = route.connect(client?, params)?;
+        let accepting = listener.next_request(SETUP_TIMEOUT)?.accept(server?, params)?;
         Ok([connecting.finish(SETUP_TIMEOUT)?, accepting.finish(SETUP_TIMEOUT)?])
     }
 
     fn connect(
         &self,
-        terms: &Terms<'_>,
+        params: &ConnectionParams<'_>,
         new_qp: impl Fn() -> NewQp,
         retries: bool,
     ) -> Result<Connected> {
         let deadline = Instant::now() + SETUP_TIMEOUT;
         loop {
             let route = explain(self.context.resolve(SERVER_NAME, self.server_port, deadline))?;
-            match route.connect(new_qp()?, terms).and_then(|handshake| handshake.finish(deadline)) {
+            match route.connect(new_qp()?, params).and_then(|handshake| handshake.finish(deadline))
+            {
                 Err(Error::Connect(ConnectError::NoListener)) if retries && !stop_requested() => {
                     sleep_until(RETRY_PAUSE)
                 }

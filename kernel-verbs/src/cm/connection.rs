@@ -7,7 +7,7 @@ use core::time::Duration;
 use kernel_verbs_abi::verbs::{Errno, QpAttr, QpAttrMask, QpState};
 
 use super::endpoint::Endpoint;
-use super::options::Terms;
+use super::options::ConnectionParams;
 use super::setup::{ConnectRequest, Route};
 use crate::clock::Deadline;
 use crate::pollable::{Pollable, Probe};
@@ -23,26 +23,38 @@ impl Route {
     /// Asks the peer for a connection. `qp` keeps its access and its receives, and moves to the
     /// route's port.
     #[doc(alias = "rdma_connect")]
-    pub fn connect(self, qp: QueuePair<RC, Init>, terms: &Terms<'_>) -> Result<Handshake> {
+    pub fn connect(
+        self,
+        qp: QueuePair<RC, Init>,
+        params: &ConnectionParams<'_>,
+    ) -> Result<Handshake> {
         let channel =
             Channel { endpoint: self.endpoint, peer: self.peer, private_data: Vec::new() };
-        channel.move_qp(&qp, QpState::INIT, terms)?;
+        channel.move_qp(&qp, QpState::INIT, params)?;
         let id = &channel.endpoint.id;
-        id.connect(Some(&qp.raw), terms.conn_param(), terms.private_data)?;
-        Ok(Handshake { channel, qp, client_terms: Some(Terms { private_data: &[], ..*terms }) })
+        id.connect(Some(&qp.raw), params.conn_param(), params.private_data)?;
+        Ok(Handshake {
+            channel,
+            qp,
+            client_params: Some(ConnectionParams { private_data: &[], ..*params }),
+        })
     }
 }
 
 impl ConnectRequest {
     /// Accepts the request. `qp` keeps its access and its receives, and moves to the request's port.
     #[doc(alias = "rdma_accept")]
-    pub fn accept(self, qp: QueuePair<RC, Init>, terms: &Terms<'_>) -> Result<Handshake> {
+    pub fn accept(
+        self,
+        qp: QueuePair<RC, Init>,
+        params: &ConnectionParams<'_>,
+    ) -> Result<Handshake> {
         let Self { endpoint, peer, private_data, .. } = self;
         let channel = Channel { endpoint, peer, private_data };
-        channel.move_qp(&qp, QpState::INIT, terms)?;
-        let agreed = channel.make_ready(&qp, terms)?.conn_param();
-        channel.explain(channel.endpoint.id.accept(&qp.raw, agreed, terms.private_data))?;
-        Ok(Handshake { channel, qp, client_terms: None })
+        channel.move_qp(&qp, QpState::INIT, params)?;
+        let agreed = channel.make_ready(&qp, params)?.conn_param();
+        channel.explain(channel.endpoint.id.accept(&qp.raw, agreed, params.private_data))?;
+        Ok(Handshake { channel, qp, client_params: None })
     }
 }
 
@@ -68,8 +80,8 @@ impl ConnectRequest {
 pub struct Handshake {
     channel: Channel,
     qp: QueuePair<RC, Init>,
-    /// On the connecting side, the terms with which the queue pair is still to be made ready.
-    client_terms: Option<Terms<'static>>,
+    /// On the connecting side, the parameters with which the queue pair is still to be made ready.
+    client_params: Option<ConnectionParams<'static>>,
 }
 
 impl Handshake {
@@ -104,17 +116,17 @@ impl Handshake {
     }
 
     fn awaited(&self) -> CmEventKind {
-        match self.client_terms {
+        match self.client_params {
             Some(_) => CmEventKind::CONNECT_RESPONSE,
             None => CmEventKind::ESTABLISHED,
         }
     }
 
     fn complete(self, answer: Event) -> Result<(QueuePair<RC>, Channel)> {
-        let Self { mut channel, qp, client_terms } = self;
-        if let Some(terms) = client_terms {
+        let Self { mut channel, qp, client_params } = self;
+        if let Some(params) = client_params {
             channel.private_data = answer.private_data;
-            channel.make_ready(&qp, &terms)?;
+            channel.make_ready(&qp, &params)?;
             channel.explain(channel.endpoint.id.establish())?;
         }
         Ok((QueuePair::new(qp.raw), channel))
@@ -185,23 +197,27 @@ impl Channel {
         &self,
         qp: &QueuePair<RC, Init>,
         state: QpState,
-        terms: &Terms<'_>,
+        params: &ConnectionParams<'_>,
     ) -> Result<QpAttr> {
         self.endpoint.id.check_context_of(&qp.raw)?;
         let (mut attr, mask) = self.explain(self.endpoint.id.init_qp_attr(state))?;
-        attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(terms.responder_resources);
-        attr.max_rd_atomic = attr.max_rd_atomic.min(terms.initiator_depth);
-        attr.timeout = terms.timeout.unwrap_or(attr.timeout);
+        attr.max_dest_rd_atomic = attr.max_dest_rd_atomic.min(params.responder_resources);
+        attr.max_rd_atomic = attr.max_rd_atomic.min(params.initiator_depth);
+        attr.timeout = params.timeout.unwrap_or(attr.timeout);
         attr.min_rnr_timer = SHORT_RNR_TIMER;
         // Remote access stays as the caller chose it.
         qp.raw.modify(&attr, mask - QpAttrMask::ACCESS).map(|()| attr)
     }
 
-    /// Makes `qp` ready to send, and returns `terms` lowered to what the peer allows.
-    fn make_ready<'a>(&self, qp: &QueuePair<RC, Init>, terms: &Terms<'a>) -> Result<Terms<'a>> {
-        let responder_resources = self.move_qp(qp, QpState::RTR, terms)?.max_dest_rd_atomic;
-        let initiator_depth = self.move_qp(qp, QpState::RTS, terms)?.max_rd_atomic;
-        Ok(Terms { responder_resources, initiator_depth, ..*terms })
+    /// Makes `qp` ready to send, and returns `params` lowered to what the peer allows.
+    fn make_ready<'a>(
+        &self,
+        qp: &QueuePair<RC, Init>,
+        params: &ConnectionParams<'a>,
+    ) -> Result<ConnectionParams<'a>> {
+        let responder_resources = self.move_qp(qp, QpState::RTR, params)?.max_dest_rd_atomic;
+        let initiator_depth = self.move_qp(qp, QpState::RTS, params)?.max_rd_atomic;
+        Ok(ConnectionParams { responder_resources, initiator_depth, ..*params })
     }
 }
 

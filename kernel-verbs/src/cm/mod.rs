@@ -2,7 +2,7 @@
 //!
 //! ```no_run
 //! use core::time::Duration;
-//! use kernel_verbs::cm::{Channel, Terms};
+//! use kernel_verbs::cm::{Channel, ConnectionParams};
 //! use kernel_verbs::state::Init;
 //! use kernel_verbs::{Context, QueuePair, RC, Result};
 //!
@@ -10,12 +10,12 @@
 //!
 //! fn call(context: &Context, qp: QueuePair<RC, Init>) -> Result<(QueuePair<RC>, Channel)> {
 //!     let route = context.resolve("node1", 7471, TIMEOUT)?;
-//!     route.connect(qp, &Terms::with_data(b"hello"))?.finish(TIMEOUT)
+//!     route.connect(qp, &ConnectionParams::with_data(b"hello"))?.finish(TIMEOUT)
 //! }
 //!
 //! fn serve(context: &Context, qp: QueuePair<RC, Init>) -> Result<(QueuePair<RC>, Channel)> {
 //!     let request = context.listen("0.0.0.0", 7471, 8)?.next_request(TIMEOUT)?;
-//!     request.accept(qp, &Terms::default())?.finish(TIMEOUT)
+//!     request.accept(qp, &ConnectionParams::default())?.finish(TIMEOUT)
 //! }
 //! ```
 //!
@@ -38,7 +38,7 @@ mod setup;
 pub use connection::{Channel, Handshake};
 pub use datagram::{Destination, Lookup, MulticastGroup};
 pub use kernel_verbs_abi::addressing::UDP_QKEY;
-pub use options::{Addressable, Options, Terms};
+pub use options::{Addressable, ConnectionParams, Options, Terms};
 pub use setup::{ConnectRequest, Listener, Route};
 
 pub use crate::connect_error::ConnectError;

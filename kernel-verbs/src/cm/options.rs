@@ -62,7 +62,7 @@ impl Options {
 #[doc(alias = "rdma_conn_param")]
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct Terms<'a> {
+pub struct ConnectionParams<'a> {
     /// Up to 56 bytes to connect, and 196 to accept. They arrive padded with zeros.
     pub private_data: &'a [u8],
     /// The most READs and atomics that the peer may have outstanding; 4 by default.
@@ -77,14 +77,17 @@ pub struct Terms<'a> {
     pub timeout: Option<u8>,
 }
 
-impl Default for Terms<'_> {
+/// Another name for [`ConnectionParams`].
+pub type Terms<'a> = ConnectionParams<'a>;
+
+impl Default for ConnectionParams<'_> {
     fn default() -> Self {
         Self::with_data(&[])
     }
 }
 
-impl<'a> Terms<'a> {
-    /// The default terms, with private data.
+impl<'a> ConnectionParams<'a> {
+    /// The default parameters, with private data.
     pub fn with_data(private_data: &'a [u8]) -> Self {
         Self {
             private_data,

@@ -31,9 +31,9 @@ impl<'a> Server<'a> {
         Ok(Self { rig, host, port: listener.local_addr()?.port(), listener: Some(listener) })
     }
 
-    fn call(&self, terms: &Terms<'_>) -> Result<Handshake> {
+    fn call(&self, params: &ConnectionParams<'_>) -> Result<Handshake> {
         let route = self.rig.context.resolve(&self.host, self.port, TIMEOUT)?;
-        route.connect(self.rig.new_qp(&config(&self.rig.a))?, terms)
+        route.connect(self.rig.new_qp(&config(&self.rig.a))?, params)
     }
 
     fn request(&self) -> Result<ConnectRequest> {
@@ -44,11 +44,11 @@ impl<'a> Server<'a> {
         self.listener.as_ref().expect("it listens")
     }
 
-    fn accept(&self, request: ConnectRequest, terms: &Terms<'_>) -> Result<Handshake> {
-        request.accept(self.rig.new_qp(&config(&self.rig.b))?, terms)
+    fn accept(&self, request: ConnectRequest, params: &ConnectionParams<'_>) -> Result<Handshake> {
+        request.accept(self.rig.new_qp(&config(&self.rig.b))?, params)
     }
 
-    fn connect(&self, [client, server]: [Terms<'_>; 2]) -> Result<[Side; 2]> {
+    fn connect(&self, [client, server]: [ConnectionParams<'_>; 2]) -> Result<[Side; 2]> {
         let calling = self.call(&client)?;
         let answering = self.accept(self.request()?, &server)?;
         Ok([calling.finish(TIMEOUT)?, answering.finish(TIMEOUT)?])
@@ -70,10 +70,10 @@ fn failure(handshake: Result<Handshake>) -> ConnectError {
 tests! {
     fn a_connection_by_address_carries_private_data_and_traffic(rig) {
         let (asked, answered) = (pattern(1, 56), pattern(2, 100));
-        let mut terms = [Terms::with_data(&asked), Terms::with_data(&answered)];
-        terms.iter_mut().for_each(|terms| terms.timeout = Some(18));
+        let mut params = [ConnectionParams::with_data(&asked), ConnectionParams::with_data(&answered)];
+        params.iter_mut().for_each(|params| params.timeout = Some(18));
         let server = Server::new(rig, 1)?;
-        let [(a, to_b), (b, to_a)] = server.connect(terms)?;
+        let [(a, to_b), (b, to_a)] = server.connect(params)?;
         assert_eq!((to_a.private_data(), to_b.private_data()), (&*asked, &*padded(&answered, 196)));
         assert_eq!(to_b.peer().port(), server.port);
 
@@ -90,17 +90,17 @@ tests! {
     }
 
     fn read_depths_are_lowered_to_what_the_peer_takes(rig) {
-        let mut terms = [Terms::default(); 2];
-        (terms[0].initiator_depth, terms[0].responder_resources, terms[0].retry_count) = (8, 1, 3);
-        terms[1].responder_resources = 2;
-        let [a, b] = Server::new(rig, 1)?.connect(terms)?.map(|(qp, _)| qp.query());
+        let mut params = [ConnectionParams::default(); 2];
+        (params[0].initiator_depth, params[0].responder_resources, params[0].retry_count) = (8, 1, 3);
+        params[1].responder_resources = 2;
+        let [a, b] = Server::new(rig, 1)?.connect(params)?.map(|(qp, _)| qp.query());
         let [a, b] = [a?, b?].map(|attr| [attr.max_rd_atomic, attr.max_dest_rd_atomic, attr.retry_count]);
         assert_eq!([a, b], [[2, 1, 3], [1, 2, 3]]);
     }
 
     fn a_rejection_brings_its_private_data(rig) {
         let server = Server::new(rig, 1)?;
-        let calling = server.call(&Terms::with_data(b"may I?"));
+        let calling = server.call(&ConnectionParams::with_data(b"may I?"));
         let request = server.request()?;
         assert_eq!(request.private_data(), padded(b"may I?", 56));
         request.reject(b"no")?;
@@ -111,7 +111,7 @@ tests! {
 
     fn a_dropped_request_is_rejected(rig) {
         let server = Server::new(rig, 1)?;
-        let calling = server.call(&Terms::default());
+        let calling = server.call(&ConnectionParams::default());
         drop(server.request()?);
         assert!(matches!(failure(calling), ConnectError::Rejected(_)));
     }
@@ -119,23 +119,23 @@ tests! {
     fn a_port_without_a_listener_says_so(rig) {
         let mut server = Server::new(rig, 1)?;
         server.listener = None;
-        assert_eq!(failure(server.call(&Terms::default())), ConnectError::NoListener);
+        assert_eq!(failure(server.call(&ConnectionParams::default())), ConnectError::NoListener);
     }
 
     fn a_caller_that_times_out_abandons_its_request(rig) {
         let server = Server::new(rig, 1)?;
-        let calling = server.call(&Terms::default())?;
+        let calling = server.call(&ConnectionParams::default())?;
         let request = server.request()?;
         assert_eq!(calling.finish(MOMENT).err(), Some(Error::TimedOut));
-        assert_eq!(failure(server.accept(request, &Terms::default())), ConnectError::Abandoned);
+        assert_eq!(failure(server.accept(request, &ConnectionParams::default())), ConnectError::Abandoned);
         assert_eq!(server.listener.map(|listener| listener.next_request(MOMENT).err()), Some(Some(Error::TimedOut)));
     }
 
     fn a_full_backlog_rejects_and_so_does_a_listener_that_closes(rig) {
         let mut server = Server::new(rig, 1)?;
-        let waiting = server.call(&Terms::default());
+        let waiting = server.call(&ConnectionParams::default());
         // Its rejection shows that the first request has arrived.
-        assert!(matches!(failure(server.call(&Terms::default())), ConnectError::Rejected(_)));
+        assert!(matches!(failure(server.call(&ConnectionParams::default())), ConnectError::Rejected(_)));
         server.listener = None;
         assert!(matches!(failure(waiting), ConnectError::Rejected(_)));
     }
@@ -143,7 +143,7 @@ tests! {
     fn a_peer_that_vanishes_ends_the_connection(rig) {
         let server = Server::new(rig, 1)?;
         for victim in 0..2 {
-            let mut sides = Vec::from(server.connect([Terms::default(); 2])?);
+            let mut sides = Vec::from(server.connect([ConnectionParams::default(); 2])?);
             sides.remove(victim);
             sides[0].1.wait_for_end(TIMEOUT)?;
         }
@@ -154,18 +154,18 @@ tests! {
         assert!(refused(rig.context.resolve("127.0.0.2", 7, TIMEOUT), Errno::EACCES).contains("--cm-connect"));
         assert!(refused(rig.context.listen("0.0.0.0", 7, 1), Errno::EACCES).contains("--cm-listen"));
         refused(rig.context.listen(&server.host, server.port, 1), Errno::EADDRINUSE);
-        assert!(refused(server.call(&Terms::with_data(&[0; 57])), Errno::EINVAL).contains("57 bytes"));
-        let _calling = server.call(&Terms::default())?;
-        let too_long = server.accept(server.request()?, &Terms::with_data(&[0; 197]));
+        assert!(refused(server.call(&ConnectionParams::with_data(&[0; 57])), Errno::EINVAL).contains("57 bytes"));
+        let _calling = server.call(&ConnectionParams::default())?;
+        let too_long = server.accept(server.request()?, &ConnectionParams::with_data(&[0; 197]));
         assert!(refused(too_long, Errno::EINVAL).contains("197 bytes of private data, and an accept carries 196"));
     }
 
     fn a_handshake_can_be_polled_and_survives_it(rig) {
         let server = Server::new(rig, 1)?;
-        let calling = server.call(&Terms::default())?;
+        let calling = server.call(&ConnectionParams::default())?;
         let request = server.request()?;
         assert_eq!([calling.wait(Duration::ZERO), calling.wait(MOMENT)], [const { Err(Error::TimedOut) }; 2]);
-        let answering = server.accept(request, &Terms::default())?;
+        let answering = server.accept(request, &ConnectionParams::default())?;
         assert_eq!(answering.wait(Duration::ZERO), Err(Error::TimedOut));
         let [a, b] = [calling, answering].map(|handshake| {
             handshake.wait(TIMEOUT)?;
@@ -177,8 +177,8 @@ tests! {
 
     fn idle_listeners_handshakes_and_channels_make_no_hypercall(rig) {
         let server = Server::new(rig, 1)?;
-        let sides = server.connect([Terms::default(); 2])?;
-        let (calling, _request) = (server.call(&Terms::default())?, server.request()?);
+        let sides = server.connect([ConnectionParams::default(); 2])?;
+        let (calling, _request) = (server.call(&ConnectionParams::default())?, server.request()?);
         let look = || {
             assert_eq!(server.listener().next_request(Duration::ZERO).err(), Some(Error::TimedOut));
             assert_eq!(calling.wait(MOMENT), Err(Error::TimedOut));
@@ -194,8 +194,8 @@ tests! {
 
     fn a_wait_set_names_the_listener_handshake_or_channel_that_has_changed(rig) {
         let (server, mut set) = (Server::new(rig, 1)?, WaitSet::new()?);
-        let [(_a, to_b), (_b, to_a)] = server.connect([Terms::default(); 2])?;
-        let (calling, request) = (server.call(&Terms::default())?, server.request()?);
+        let [(_a, to_b), (_b, to_a)] = server.connect([ConnectionParams::default(); 2])?;
+        let (calling, request) = (server.call(&ConnectionParams::default())?, server.request()?);
         set.insert(0, server.listener())?;
         set.insert(1, &calling)?;
         set.insert(2, &to_a)?;
@@ -204,14 +204,14 @@ tests! {
         quieten();
         assert_eq!((calling.wait(Duration::ZERO), set.wait(MOMENT)), (Err(Error::TimedOut), Err(Error::TimedOut)));
 
-        let _answering = server.accept(request, &Terms::default())?;
+        let _answering = server.accept(request, &ConnectionParams::default())?;
         assert_eq!(set.wait(TIMEOUT)?, 1);
         calling.wait(TIMEOUT)?;
         assert_eq!(set.wait(Duration::ZERO)?, 1);
         let _connected = calling.finish(Duration::ZERO)?;
         set.remove(1);
 
-        let _second = server.call(&Terms::default())?;
+        let _second = server.call(&ConnectionParams::default())?;
         assert_eq!(set.wait(TIMEOUT)?, 0);
         let _request = server.request()?;
         quieten();
@@ -224,13 +224,13 @@ tests! {
         let (server, executor) = (Server::new(rig, 1)?, Executor::new());
         let serving = executor.spawn(async {
             let request = server.listener().next_request_async().await?;
-            let (_qp, channel) = server.accept(request, &Terms::with_data(b"yes"))?.finish_async().await?;
+            let (_qp, channel) = server.accept(request, &ConnectionParams::with_data(b"yes"))?.finish_async().await?;
             channel.wait_for_end_async().await.map(|()| channel.check())
         });
         let ending = executor.block_on(TIMEOUT, async {
             // This lets the server's task reach its first wait.
             time::timer(MOMENT).await?;
-            let (_qp, channel) = server.call(&Terms::default())?.finish_async().await?;
+            let (_qp, channel) = server.call(&ConnectionParams::default())?.finish_async().await?;
             assert_eq!(channel.private_data(), padded(b"yes", 196));
             time::timer(MOMENT).await?;
             drop(channel);
@@ -247,8 +247,8 @@ tests! {
         assert!(source.ip() == own_ip(rig) && ![0, server.port].contains(&source.port()), "{source}");
         assert_eq!(destination, server.listener().local_addr()?);
 
-        let calling = route.connect(rig.new_qp(&config(&rig.a))?, &Terms::default())?;
-        let answering = server.accept(server.request()?, &Terms::default())?;
+        let calling = route.connect(rig.new_qp(&config(&rig.a))?, &ConnectionParams::default())?;
+        let answering = server.accept(server.request()?, &ConnectionParams::default())?;
         let sides = [calling.finish(TIMEOUT)?, answering.finish(TIMEOUT)?];
         for ((qp, channel), ends) in sides.iter().zip([(source, destination), (destination, source)]) {
             assert_eq!((channel.local_addr()?, channel.peer()), ends);
@@ -260,7 +260,7 @@ tests! {
         let (host, mut options) = (own_ip(rig).to_string(), Options::default());
         let listener = rig.context.listen_with::<RC>("::", 0, 1, &options)?;
         let server = Server { rig, host: host.clone(), port: listener.local_addr()?.port(), listener: Some(listener) };
-        server.connect([Terms::default(); 2])?;
+        server.connect([ConnectionParams::default(); 2])?;
         // Linux has the second errno for a clash with a wildcard.
         let clash = rig.context.listen(&host, server.port, 1).err().and_then(|error| error.errno());
         assert!(matches!(clash, Some(Errno::EADDRINUSE | Errno::EADDRNOTAVAIL)), "{clash:?}");
@@ -268,7 +268,7 @@ tests! {
         options.af_only = true;
         let listener = rig.context.listen_with::<RC>("::", 0, 1, &options)?;
         let server = Server { port: listener.local_addr()?.port(), listener: Some(listener), ..server };
-        assert_eq!(failure(server.call(&Terms::default())), ConnectError::NoListener);
+        assert_eq!(failure(server.call(&ConnectionParams::default())), ConnectError::NoListener);
         rig.context.listen(&host, server.port, 1)?;
     }
 }

@@ -15,7 +15,7 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use hermit_app::println;
-use kernel_verbs::cm::{Channel, Handshake, Terms};
+use kernel_verbs::cm::{Channel, ConnectionParams, Handshake};
 use kernel_verbs::state::Init;
 use kernel_verbs::time::Deadline;
 use kernel_verbs::*;
@@ -40,7 +40,7 @@ struct End {
 impl End {
     fn new(
         context: &Context,
-        start_handshake: impl FnOnce(QueuePair<RC, Init>, &Terms<'_>) -> Result<Handshake>,
+        start_handshake: impl FnOnce(QueuePair<RC, Init>, &ConnectionParams<'_>) -> Result<Handshake>,
     ) -> Result<Self> {
         let (pd, access) = (context.alloc_pd()?, Access::REMOTE_READ | Access::REMOTE_WRITE);
         let (sends, receives) = (context.create_cq(4)?, context.create_cq(4)?);
@@ -49,7 +49,7 @@ impl End {
         let qp = pd.create_qp::<RC>(&config)?.init(&context.port(1)?, access)?;
         let messages = pd.region(2 * MESSAGE_BYTES, Access::empty())?;
         qp.post_receive(0, messages.slice(MESSAGE_BYTES..))?;
-        let (qp, channel) = start_handshake(qp, &Terms::default())?.finish(TIMEOUT)?;
+        let (qp, channel) = start_handshake(qp, &ConnectionParams::default())?.finish(TIMEOUT)?;
         Ok(Self { qp, channel, sends, receives, messages, text: pd.region(1 << 16, access)? })
     }
 

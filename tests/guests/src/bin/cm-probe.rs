@@ -16,7 +16,7 @@ use core::net::{IpAddr, SocketAddr};
 use core::time::Duration;
 
 use hermit_app::println;
-use kernel_verbs::cm::{Options, Terms, UDP_QKEY};
+use kernel_verbs::cm::{ConnectionParams, Options, UDP_QKEY};
 use kernel_verbs::raw::cm::{CmEventKind, CmOption, ConnParam, EventChannel, Id, PortSpace};
 use kernel_verbs::time::Deadline;
 use kernel_verbs::*;
@@ -106,9 +106,9 @@ impl End {
         let handshake = if self.serves {
             let listener = context.listen(host, *port, 1)?;
             println!("listening");
-            listener.next_request(TIMEOUT)?.accept(qp, &Terms::default())?
+            listener.next_request(TIMEOUT)?.accept(qp, &ConnectionParams::default())?
         } else {
-            context.resolve(host, *port, TIMEOUT)?.connect(qp, &Terms::default())?
+            context.resolve(host, *port, TIMEOUT)?.connect(qp, &ConnectionParams::default())?
         };
         let (qp, channel) = handshake.finish(TIMEOUT)?;
         if !self.serves {

@@ -16,7 +16,7 @@ use kernel_verbs::*;
 hermit_app::entry!(main);
 
 /// Only a lost wake-up waits this long.
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// A QP that is its own peer.
 struct Loop {
@@ -54,7 +54,7 @@ fn main() -> Result<()> {
                 this.pd.buffer(1 << 18)?,
                 this.pd.region(1 << 18, Access::REMOTE)?.remote(0),
             ))?;
-            this.cq.wait(PATIENCE)?;
+            this.cq.wait(TIMEOUT)?;
         },
         other => panic!("unknown request {other}"),
     }
@@ -115,7 +115,7 @@ impl Loop {
                     true => self.qp.post(Request::write(source.slice(..), target.remote(0))),
                     false => self.qp.post(Request::read(target.slice(..), source.remote(0))),
                 }?;
-                self.cq.wait(PATIENCE)?.check()?;
+                self.cq.wait(TIMEOUT)?.check()?;
                 target.read(0, &mut found);
                 assert!(found == message);
             }
@@ -136,14 +136,14 @@ impl Loop {
             dawdle();
             let began = Instant::now();
             if round % 2 == 0 {
-                self.context.wait_until(Wake::MEMORY, PATIENCE, || {
+                self.context.wait_until(Wake::MEMORY, TIMEOUT, || {
                     (region.load_u64(0) == round).then_some(())
                 })?;
             }
             self.cq.arm(Notify::Any);
-            self.cq.wait_event(PATIENCE)?;
+            self.cq.wait_event(TIMEOUT)?;
             self.cq.poll()?.expect("the event has a cause").check()?;
-            assert!(began.elapsed() < PATIENCE / 2, "round {round} was ended by its deadline");
+            assert!(began.elapsed() < TIMEOUT / 2, "round {round} was ended by its deadline");
         }
         println!("{}", counters().doorbells - before.doorbells);
         Ok(())
@@ -161,7 +161,7 @@ impl Loop {
                 region.fetch_add(0, 1);
                 self.cq.poll().transpose()
             };
-            self.context.wait_until(Wake::COMPLETION, PATIENCE, add_and_poll)??.check()?;
+            self.context.wait_until(Wake::COMPLETION, TIMEOUT, add_and_poll)??.check()?;
         }
         assert_eq!(region.load_u64(0), own + 16 * rounds, "increments were lost");
         Ok(())
@@ -189,7 +189,7 @@ impl Loop {
         let (window, region) = (self.pd.alloc_window()?, self.pd.region(8, Access::MW_BIND)?);
         for (qp, succeeds) in [(&self.qp, true), (&other, false)] {
             qp.post(Request::bind(&window, &region, 0..8, Access::REMOTE_READ))?;
-            assert_eq!(self.cq.wait(PATIENCE)?.check().is_ok(), succeeds);
+            assert_eq!(self.cq.wait(TIMEOUT)?.check().is_ok(), succeeds);
         }
         core::mem::forget((self, other, window, region));
         Ok(())
@@ -197,11 +197,12 @@ impl Loop {
 
     /// A connection reports the loss, and memory that a lost call has named is not used again.
     fn outlive_the_proxy(&self, port: &Port) -> Result<()> {
-        let (terms, listener) = (cm::Terms::default(), self.context.listen("127.0.0.1", 7, 1)?);
+        let (params, listener) =
+            (cm::ConnectionParams::default(), self.context.listen("127.0.0.1", 7, 1)?);
         let qp = || self.pd.create_qp::<RC>(&QpConfig::new(&self.cq))?.init(port, Access::empty());
-        let calling = self.context.resolve("127.0.0.1", 7, PATIENCE)?.connect(qp()?, &terms)?;
-        let _answering = listener.next_request(PATIENCE)?.accept(qp()?, &terms)?;
-        let (_qp, channel) = calling.finish(PATIENCE)?;
+        let calling = self.context.resolve("127.0.0.1", 7, TIMEOUT)?.connect(qp()?, &params)?;
+        let _answering = listener.next_request(TIMEOUT)?.accept(qp()?, &params)?;
+        let (_qp, channel) = calling.finish(TIMEOUT)?;
         channel.check()?;
         println!("ready");
         let ending = core::iter::repeat_with(|| channel.check()).find(Result::is_err);

@@ -20,7 +20,7 @@ use alloc::vec::Vec;
 use core::time::Duration;
 
 use hermit_app::{eprintln, println};
-use kernel_verbs::cm::{Channel, Terms};
+use kernel_verbs::cm::{Channel, ConnectionParams};
 use kernel_verbs::*;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
@@ -58,7 +58,8 @@ impl Client {
         let qp =
             pd.create_qp::<RC>(&QpConfig::new(&cq))?.init(&context.port(1)?, Access::empty())?;
         qp.post_receive(0, incoming.slice(..))?;
-        let handshake = context.resolve(host, port, TIMEOUT)?.connect(qp, &Terms::default())?;
+        let handshake =
+            context.resolve(host, port, TIMEOUT)?.connect(qp, &ConnectionParams::default())?;
         let (qp, channel) = handshake.finish(TIMEOUT)?;
         let mut client = Self { qp, channel, cq, outgoing, incoming, table: Remote::default() };
         client.table = client.receive::<Greeting>()?.into();

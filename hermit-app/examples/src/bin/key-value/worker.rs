@@ -8,7 +8,7 @@ use async_channel::Receiver;
 use futures_lite::FutureExt;
 use futures_lite::future::yield_now;
 use hermit_app::println;
-use kernel_verbs::cm::{Channel, ConnectRequest, Terms};
+use kernel_verbs::cm::{Channel, ConnectRequest, ConnectionParams};
 use kernel_verbs::time::{Deadline, timer};
 use kernel_verbs::*;
 use zerocopy::{FromZeros, IntoBytes};
@@ -109,7 +109,7 @@ impl<'a> Worker<'a> {
         let mut config = QpConfig::new(&self.cq);
         (config.srq, config.capacity.max_send_wr) = (Some(&self.srq), SEND_DEPTH);
         let qp = self.pd.create_qp::<RC>(&config)?.init(&self.port, Access::REMOTE_READ)?;
-        let handshake = request.accept(qp, &Terms::default())?;
+        let handshake = request.accept(qp, &ConnectionParams::default())?;
         let timeout = async { timer(self.handshake_timeout).await.and(Err(Error::TimedOut)) };
         handshake.finish_async().or(timeout).await
     }

@@ -6,7 +6,7 @@ use core::time::Duration;
 
 use futures_util::FutureExt;
 use hermit_app::println;
-use kernel_verbs::cm::{Channel, Handshake, Terms};
+use kernel_verbs::cm::{Channel, ConnectionParams, Handshake};
 use kernel_verbs::state::Init;
 use kernel_verbs::time::Deadline;
 use kernel_verbs::*;
@@ -27,7 +27,9 @@ fn start_handshake(
     host: &str,
     port: u16,
 ) -> Result<Handshake> {
-    cq.context().resolve(host, port, TIMEOUT)?.connect(new_qp(pd, cq)?, &Terms::default())
+    cq.context()
+        .resolve(host, port, TIMEOUT)?
+        .connect(new_qp(pd, cq)?, &ConnectionParams::default())
 }
 
 /// Takes `count` connections, and then waits on every kind of source. It prints the hypercalls that
@@ -39,7 +41,7 @@ pub fn serve(context: &Context, style: &str, host: &str, count: usize) -> Result
     let accept = |_| {
         listener
             .next_request(Deadline::NEVER)?
-            .accept(new_qp(&pd, &cq)?, &Terms::default())?
+            .accept(new_qp(&pd, &cq)?, &ConnectionParams::default())?
             .finish(TIMEOUT)
     };
     let connections = (0..count).map(accept).collect::<Result<Vec<Connected>>>()?;
