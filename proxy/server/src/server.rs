@@ -113,8 +113,9 @@ impl Proxy {
             let interrupts = take(&mut self.guests.host.interrupts);
             if busy_turns > 0 {
                 // Work that is merely slow, such as a long copy, is no stall.
-                let stalled = now - last_work >= LONG_SPIN && (has_waited || interrupts > 0);
-                self.policy.observe(Observation { busy_turns, interrupts, stalled });
+                let elapsed = now - last_work;
+                let stalled = elapsed >= LONG_SPIN && (has_waited || interrupts > 0);
+                self.policy.observe(Observation { busy_turns, elapsed, interrupts, stalled });
                 last_work = now;
                 if std::mem::replace(&mut spin, self.policy.spin()) != spin {
                     self.advise_guests();

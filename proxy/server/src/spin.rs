@@ -12,16 +12,15 @@ use std::time::Duration;
 pub(crate) const LONG_SPIN: Duration = Duration::from_millis(1);
 /// Long enough for a proxy that sleeps to wake and answer.
 const SHORT_SPIN: Duration = Duration::from_micros(50);
-/// What each costs when it is in vain, counted in wake-ups.
-const LONG_SPIN_COST: u32 = 100;
-const SHORT_SPIN_COST: u32 = 5;
+/// What a spin that ends in time saves.
+const WAKE_UP: Duration = Duration::from_micros(10);
 
 /// How many spins may be in vain after a long time in which they paid.
 const MOST_SPINS_IN_VAIN: u32 = 10;
 /// A back-off is counted in turns with work, not in time. It doubles whenever spinning fails again,
 /// so it is never much longer than the trouble has lasted, and a slow boot does not spoil a run.
 const SHORTEST_BACK_OFF: u32 = 16;
-const LONGEST_BACK_OFF: u32 = 1 << 13;
+const LONGEST_BACK_OFF: u32 = 1 << 15;
 
 /// How long each side spins before it sleeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +34,8 @@ pub(crate) struct Spin {
 pub(crate) struct Observation {
     /// The turns that had work.
     pub busy_turns: u32,
+    /// The time since the work before that.
+    pub elapsed: Duration,
     /// The guests that had to be woken.
     pub interrupts: u32,
     /// The work came after a wait of [`LONG_SPIN`] or more, on either side.
@@ -51,9 +52,7 @@ pub(crate) struct Policy {
 
 impl Policy {
     pub fn new(fixed: Option<Duration>) -> Self {
-        let (both_sides, guests_alone) =
-            (Account::new(LONG_SPIN_COST), Account::new(SHORT_SPIN_COST));
-        Self { fixed, both_sides, guests_alone }
+        Self { fixed, both_sides: Account::new(LONG_SPIN), guests_alone: Account::new(SHORT_SPIN) }
     }
 
     pub fn spin(&self) -> Spin {
@@ -66,47 +65,54 @@ impl Policy {
         Spin { proxy, guests }
     }
 
-    pub fn observe(&mut self, Observation { busy_turns, interrupts, stalled }: Observation) {
+    pub fn observe(&mut self, observation: Observation) {
+        let Observation { busy_turns, elapsed, interrupts, stalled } = observation;
+        let wake_ups = busy_turns * WAKE_UP;
         if !self.both_sides.spins() {
-            self.guests_alone.record(busy_turns, interrupts);
+            self.guests_alone.record(busy_turns, wake_ups, interrupts);
         }
-        self.both_sides.record(busy_turns, stalled.into());
+        // A proxy that sleeps would serve a quick run of requests with one wake-up. So such a run
+        // is credited with no more than its length.
+        let saved = if stalled { Duration::ZERO } else { wake_ups.min(elapsed) };
+        self.both_sides.record(busy_turns, saved, stalled.into());
     }
 }
 
-/// What one way of spinning has saved, in wake-ups.
+/// The time that one way of spinning has saved.
 struct Account {
-    cost_of_failure: u32,
-    balance: u32,
+    /// What a spin costs when it is in vain.
+    spin: Duration,
+    balance: Duration,
     /// The busy turns that must pass before it is tried again.
     back_off: u32,
     next_back_off: u32,
 }
 
 impl Account {
-    fn new(cost_of_failure: u32) -> Self {
-        let balance = MOST_SPINS_IN_VAIN * cost_of_failure;
-        Self { cost_of_failure, balance, back_off: 0, next_back_off: SHORTEST_BACK_OFF }
+    fn new(spin: Duration) -> Self {
+        let balance = MOST_SPINS_IN_VAIN * spin;
+        Self { spin, balance, back_off: 0, next_back_off: SHORTEST_BACK_OFF }
     }
 
     fn spins(&self) -> bool {
         self.back_off == 0
     }
 
-    fn record(&mut self, busy_turns: u32, failures: u32) {
-        let highest = MOST_SPINS_IN_VAIN * self.cost_of_failure;
+    fn record(&mut self, busy_turns: u32, saved: Duration, spins_in_vain: u32) {
         if !self.spins() {
             self.back_off = self.back_off.saturating_sub(busy_turns);
             return;
         }
-        match (self.balance + busy_turns).checked_sub(failures * self.cost_of_failure) {
-            Some(balance) if balance >= highest => *self = Self::new(self.cost_of_failure),
+        match (self.balance + saved).checked_sub(spins_in_vain * self.spin) {
+            Some(balance) if balance >= MOST_SPINS_IN_VAIN * self.spin => {
+                *self = Self::new(self.spin)
+            }
             Some(balance) => self.balance = balance,
             None => {
                 self.back_off = self.next_back_off;
                 self.next_back_off = LONGEST_BACK_OFF.min(2 * self.back_off);
                 // The next try may fail once, while the scheduler moves the two sides apart.
-                self.balance = self.cost_of_failure;
+                self.balance = self.spin;
             }
         }
     }
@@ -126,7 +132,12 @@ mod tests {
             spun[1] += u32::from(spin.guests == SHORT_SPIN);
             let failed = fails(wait, spin);
             let interrupts = (failed || spin.guests.is_zero()).into();
-            policy.observe(Observation { busy_turns: 1, interrupts, stalled: failed });
+            policy.observe(Observation {
+                busy_turns: 1,
+                elapsed: WAKE_UP,
+                interrupts,
+                stalled: failed,
+            });
         }
         spun
     }
@@ -164,6 +175,20 @@ mod tests {
     fn guests_spin_alone_when_no_core_is_left_for_the_proxy() {
         let [long, short] = run(&mut Policy::new(None), 1000, |_, spin| !spin.proxy.is_zero());
         assert!(long < 25 && long + short == 1000, "{long}, {short}");
+    }
+
+    /// As when two guests and the proxy share two cores, and each sends a window in its time slice.
+    #[test]
+    fn quick_runs_of_requests_do_not_pay_for_the_stalls_between_them() {
+        let mut policy = Policy::new(None);
+        let mut spins_through_a_window = || {
+            for (busy_turns, elapsed) in [(128, LONG_SPIN / 8), (1, LONG_SPIN)] {
+                let stalled = elapsed == LONG_SPIN;
+                policy.observe(Observation { busy_turns, elapsed, interrupts: 0, stalled });
+            }
+            policy.spin().proxy == LONG_SPIN
+        };
+        assert!((0..1000).filter(|_| spins_through_a_window()).count() < 50);
     }
 
     #[test]
