@@ -207,7 +207,7 @@ models! {
         fails_without_the_orderings: NoOrdering, "Causality violation";
     }
     a_search_finds_an_outstanding_region, 3 {
-        fails_without_the_orderings: NoOrdering, "Some(0)";
+        fails_without_the_orderings: NoOrdering, "left: Some(1)";
         fails_if_entries_are_overwritten_early: ShortUseLog, "Some(0)";
     }
     an_srq_gives_each_receive_back_once, 2 {
