@@ -79,10 +79,10 @@ pub fn run(runtime: Runtime, filter: &str) {
     run_each(runtime, tests);
 }
 
-/// Runs all tests but the first `skipped`, on `port`.
-pub fn run_on_port(runtime: Runtime, port: u8, skipped: usize) {
+/// Runs `count` tests on `port`, from number `first` on.
+pub fn run_on_port(runtime: Runtime, port: u8, first: usize, count: usize) {
     rig::PORT.store(port, core::sync::atomic::Ordering::Relaxed);
-    run_each(runtime, MODULES.iter().copied().flatten().skip(skipped));
+    run_each(runtime, MODULES.iter().copied().flatten().skip(first).take(count));
 }
 
 fn run_each(runtime: Runtime, tests: impl Iterator<Item = &'static Test>) {

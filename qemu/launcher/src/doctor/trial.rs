@@ -98,32 +98,49 @@ fn grants(device: &mut dyn Device, port: u8, gids: u32) -> Result<Vec<String>> {
 }
 
 impl Trial {
-    /// Returns the number of failures. One ends its guest, so another goes on after that test.
+    /// Returns the number of failures.
     fn run_suite(&self, out: &mut impl Write) -> Result<usize> {
         let image = Image::embedded("conformance-guest")?;
         let path = format!("/proc/{}/fd/{}", process::id(), image.file.as_raw_fd());
-        let (mut started, mut failures) = (0, 0);
-        loop {
+        let run = |arguments: &[String]| {
             let command = ["run".into(), path.clone()].into_iter().chain(self.grants.clone());
-            let arguments = [format!("--port={}", self.port), format!("--skip={started}")];
-            let outcome = self.run(command, &[&["--".into()], &arguments[..]].concat())?;
-            // The guest prints each test's name as it starts, and then a sentence.
-            let names: Vec<_> = outcome.stdout.lines().filter(|line| !line.contains(' ')).collect();
-            started += names.len();
-            if outcome.status.success() {
-                let verdict = if failures == 0 { "ok" } else { "" };
-                let passed = started - failures;
-                writeln!(out, "{verdict:8} conformance: {passed} of {started} tests passed")?;
-                return Ok(failures);
+            self.run(command, &[&["--".into()], arguments].concat())
+        };
+        let run_tests = |first: usize, count: usize| {
+            run(&[format!("--port={}", self.port), first.to_string(), count.to_string()])
+        };
+        let list = run(&["--list".into()])?;
+        if !list.status.success() {
+            list.print(out, "conformance: its start")?;
+            return Ok(1);
+        }
+        let names: Vec<_> = list.stdout.lines().collect();
+        let (all, total) = (run_tests(0, names.len())?, names.len());
+        if all.status.success() {
+            writeln!(out, "ok       conformance: {total} of {total} tests passed")?;
+            return Ok(0);
+        }
+
+        // The guest prints each test's name as it starts, but a crash can lose the last names. So
+        // from there on each test gets a guest of its own.
+        let (first, mut failures) = (all.stdout.lines().count().saturating_sub(1), 0);
+        for (index, name) in names.iter().enumerate().skip(first) {
+            let outcome = run_tests(index, 1)?;
+            if !outcome.status.success() {
+                failures += 1;
+                outcome.print(out, &format!("conformance: {name}"))?;
             }
-            failures += 1;
-            outcome
-                .print(out, &format!("conformance: {}", names.last().unwrap_or(&"its start")))?;
-            if names.is_empty() || failures == MAX_FAILURES {
-                writeln!(out, "         conformance: given up after {started} tests")?;
+            if failures == MAX_FAILURES {
+                writeln!(out, "         conformance: given up after {} tests", index + 1)?;
                 return Ok(failures);
             }
         }
+        if failures == 0 {
+            all.print(out, "conformance: all tests in one guest, though each passes alone")?;
+            return Ok(1);
+        }
+        writeln!(out, "         conformance: {} of {total} tests passed", total - failures)?;
+        Ok(failures)
     }
 
     fn run(&self, command: impl Iterator<Item = String>, last: &[String]) -> Result<Outcome> {

@@ -1,5 +1,5 @@
 //! Runs the conformance suite: all of it, the tests that match the argument, or with
-//! `differential FIRST END` the sequences of those seeds. `--port=N --skip=N` is for `univerbs doctor`.
+//! `differential FIRST END` the sequences of those seeds. `--port=N FIRST COUNT` is for `univerbs doctor`.
 
 #![no_std]
 #![no_main]
@@ -21,13 +21,9 @@ fn main() -> kernel_verbs::Result<()> {
             conformance::differential::run(runtime, seed()..seed())?;
         }
         first if let Some(port) = first.strip_prefix("--port=") => {
-            let skipped =
-                arguments.next().and_then(|word| word.strip_prefix("--skip=")?.parse().ok());
-            conformance::run_on_port(
-                runtime,
-                port.parse().expect("a port"),
-                skipped.expect("--skip=N"),
-            );
+            let mut number =
+                || arguments.next().and_then(|word| word.parse().ok()).expect("a number");
+            conformance::run_on_port(runtime, port.parse().expect("a port"), number(), number());
         }
         filter => conformance::run(runtime, filter),
     }
