@@ -8,6 +8,7 @@ use core::time::Duration;
 use kernel_verbs::cm::*;
 use kernel_verbs::*;
 
+use crate::quirks::Quirk;
 use crate::rig::*;
 
 /// The address at which this guest reaches itself.
@@ -268,7 +269,10 @@ tests! {
         options.af_only = true;
         let listener = rig.context.listen_with::<RC>("::", 0, 1, &options)?;
         let server = Server { port: listener.local_addr()?.port(), listener: Some(listener), ..server };
-        assert_eq!(failure(server.call(&ConnectionParams::default())), ConnectError::NoListener);
+        match failure(server.call(&ConnectionParams::default())) {
+            ConnectError::Rejected(_) if rig.has(Quirk::ListenerOfAnotherFamilyRejects) => {}
+            other => assert_eq!(other, ConnectError::NoListener),
+        }
         rig.context.listen(&host, server.port, 1)?;
     }
 }

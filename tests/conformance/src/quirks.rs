@@ -46,6 +46,9 @@ pub enum Quirk {
     WindowsGoWithTheirQp,
     /// librdmacm gives the P_Key 0 for the identifier of a connection request.
     RequestsLackTheirPkey,
+    /// Linux finds a listener by its port alone. If that takes only IPv6, an IPv4 client is rejected,
+    /// and is not told that nothing listens.
+    ListenerOfAnotherFamilyRejects,
 }
 
 impl Rig {
@@ -67,6 +70,7 @@ impl Rig {
             | WindowRangeIsNotChecked
             | InvalidationIsNotFlagged
             | RequestsLackTheirPkey
+            | ListenerOfAnotherFamilyRejects
             | WindowsGoWithTheirQp => device.name().starts_with("rxe"),
         }
     }
