@@ -101,20 +101,6 @@ impl Head {
             | u64::from(self.count & 0x3fff) << 18
             | u64::from(self.queue.bits) << 32
     }
-
-    #[inline(always)]
-    fn decode([first, id, target, keys]: [u64; HEAD_WORDS]) -> Self {
-        Self {
-            opcode: Opcode((first >> 8) as u8 & 31),
-            flags: SendFlags::from_bits_retain((first >> 13) as u8 & 31),
-            count: first as u32 >> 18,
-            queue: Handle { bits: (first >> 32) as u32 },
-            id,
-            target,
-            key: keys as u32,
-            immediate: (keys >> 32) as u32,
-        }
-    }
 }
 
 const NONE_STAGED: u64 = u64::MAX;
@@ -254,7 +240,19 @@ pub enum Malformed {
     Length(usize),
 }
 
-/// The proxy's end. It trusts nothing in the ring, and reads each word once.
+/// The part of a request that decides whether it suits its queue: its first word, without the stamp
+/// and `SIGNALLED`. Adjacent requests mostly have the same form, so the proxy checks it once for all.
+#[derive(Clone, Copy, Debug)]
+pub struct Form {
+    /// Only the opcode, the flags, the count and the queue are set.
+    pub head: Head,
+    word: u64,
+    payload_words: usize,
+}
+
+const SIGNALLED_BIT: u64 = (SendFlags::SIGNALLED.bits() as u64) << 13;
+
+/// The proxy's end. It trusts nothing in the ring: all that it gives out is a copy.
 pub struct Consumer<M: Lines> {
     memory: RingMemory<M>,
     order: u32,
@@ -279,41 +277,52 @@ impl<M: Lines> Consumer<M> {
         found != stamp(self.position, self.order).wrapping_sub(1)
     }
 
-    /// Copies out the next request, with its payload at the start of `payload`.
+    /// The form of the next request, if one has come.
     #[inline(always)]
-    pub fn take(
-        &mut self,
-        payload: &mut [u64; MAX_PAYLOAD_WORDS],
-    ) -> Result<Option<Head>, Malformed> {
-        let line = self.memory.slots.line(self.position);
-        let first = line[0].load(Acquire);
+    pub fn next_form(&self) -> Result<Option<Form>, Malformed> {
+        let first = self.memory.slots.line(self.position)[0].load(Relaxed);
         let (found, expected) = (first as u8, stamp(self.position, self.order));
         if found == expected.wrapping_sub(1) {
             return Ok(None);
         } else if found != expected {
             return Err(Malformed::Stamp { found, expected });
         }
-        let head = Head::decode([
-            first,
-            line[1].load(Relaxed),
-            line[2].load(Relaxed),
-            line[3].load(Relaxed),
-        ]);
+        let word = first & !(SIGNALLED_BIT | 0xff);
+        let head = Head {
+            opcode: Opcode((word >> 8) as u8 & 31),
+            flags: SendFlags::from_bits_retain((word >> 13) as u8 & 31),
+            count: word as u32 >> 18,
+            queue: Handle { bits: (word >> 32) as u32 },
+            ..Head::default()
+        };
+        match head.payload_words() {
+            payload_words @ ..=MAX_PAYLOAD_WORDS => Ok(Some(Form { head, word, payload_words })),
+            too_many => Err(Malformed::Length(too_many)),
+        }
+    }
+
+    /// Copies out the next request, if it has come and has this `form`. Its payload goes to the
+    /// start of `payload`.
+    #[inline(always)]
+    pub fn take(&mut self, form: &Form, payload: &mut [u64; MAX_PAYLOAD_WORDS]) -> Option<Head> {
+        let line = self.memory.slots.line(self.position);
+        let first = line[0].load(Acquire);
+        if first & !SIGNALLED_BIT != form.word | u64::from(stamp(self.position, self.order)) {
+            return None;
+        }
+        let [id, target, keys] = [1, 2, 3].map(|index| line[index].load(Relaxed));
         // Copying the whole slot is quicker than finding out how much of it is in use.
         for (word, source) in payload.iter_mut().zip(&line[HEAD_WORDS..]) {
             *word = source.load(Relaxed);
         }
-        let length = head.payload_words();
-        if length > LINE_WORDS - HEAD_WORDS {
-            let rest = payload.get_mut(LINE_WORDS - HEAD_WORDS..length);
-            for words in rest.ok_or(Malformed::Length(length))?.chunks_mut(LINE_WORDS - 1) {
-                self.position += 1;
-                let line = &self.memory.slots.line(self.position)[1..];
-                words.iter_mut().zip(line).for_each(|(word, source)| *word = source.load(Relaxed));
-            }
-        }
         self.position += 1;
-        Ok(Some(head))
+        if form.payload_words > LINE_WORDS - HEAD_WORDS {
+            let rest = &mut payload[LINE_WORDS - HEAD_WORDS..form.payload_words];
+            self.position = copy_further_slots(self.memory.slots, self.position, rest);
+        }
+        let flags = SendFlags::from_bits_retain((first >> 13) as u8 & 31);
+        let (key, immediate) = (keys as u32, (keys >> 32) as u32);
+        Some(Head { flags, id, target, key, immediate, ..form.head })
     }
 
     /// Gives the slots taken so far back to the guest.
@@ -321,4 +330,16 @@ impl<M: Lines> Consumer<M> {
     pub fn release(&self) {
         self.memory.set_consumed(self.position);
     }
+}
+
+/// Fills `payload` from the slots at `position`, and returns the position after them.
+#[cold]
+#[inline(never)]
+fn copy_further_slots(slots: impl Lines, mut position: u64, payload: &mut [u64]) -> u64 {
+    for words in payload.chunks_mut(LINE_WORDS - 1) {
+        let line = &slots.line(position)[1..];
+        words.iter_mut().zip(line).for_each(|(word, source)| *word = source.load(Relaxed));
+        position += 1;
+    }
+    position
 }

@@ -88,7 +88,8 @@ fn requests_arrive_whole<const ORDERED: bool>() {
     });
     let (mut consumer, mut words) = (submission::Consumer::new(memory), [0; _]);
     for id in 0..3 {
-        assert_eq!(wait(|| consumer.take(&mut words).unwrap()), head(id));
+        let form = wait(|| consumer.next_form().unwrap());
+        assert_eq!(consumer.take(&form, &mut words), Some(head(id)));
         assert!(payload(id).eq(words[..WORDS[id] as usize].iter().copied()));
         consumer.release();
     }
@@ -147,7 +148,8 @@ fn no_wake_up_is_lost<const ORDERED: bool>() {
     let mut is_lost = false;
     while taken < 2 && !is_lost {
         sleeper.announce(&mailbox.0[0][0], Activity::CALL);
-        if consumer.take(&mut [0; _]).unwrap().is_some() {
+        if let Some(form) = consumer.next_form().unwrap() {
+            consumer.take(&form, &mut [0; _]).unwrap();
             taken += 1;
         } else {
             let mut state = eventfd.0.lock().unwrap();

@@ -29,7 +29,7 @@ use std::time::Duration;
 
 pub use connections::*;
 pub use kernel_verbs_abi::verbs::*;
-pub use request::{Bind, Data, PostRefusal, SendList, SendRequest, Target};
+pub use request::{Bind, Data, PostRefusal, Posted, ReceiveList, SendList, SendRequest, Target};
 
 pub use crate::error::{Error, Result};
 pub use crate::events::{Event, Progress, Subject};
@@ -229,16 +229,11 @@ pub trait Device: Any + Send {
 
     /// Posts `list` in order, and stops at the first request that it refuses. Inline data is
     /// copied before the call returns. The work done inside the call is small and bounded.
-    fn post_send(&mut self, qp: QpId, list: &SendList) -> std::result::Result<(), PostRefusal>;
-    /// Posts one receive. A full queue is `ENOMEM`.
-    fn post_receive(&mut self, qp: QpId, id: u64, sges: &[Sge]) -> std::result::Result<(), Errno>;
-    /// Posts one receive on a shared receive queue. A full queue is `ENOMEM`.
-    fn post_shared_receive(
-        &mut self,
-        srq: SrqId,
-        id: u64,
-        sges: &[Sge],
-    ) -> std::result::Result<(), Errno>;
+    fn post_send(&mut self, qp: QpId, list: &SendList) -> Posted;
+    /// Posts `list` in order, and stops at the first receive that it refuses.
+    fn post_receive(&mut self, qp: QpId, list: &ReceiveList) -> Posted;
+    /// As [`post_receive`](Self::post_receive), on a shared receive queue.
+    fn post_shared_receive(&mut self, srq: SrqId, list: &ReceiveList) -> Posted;
     /// Moves completions to the start of `into`, and returns how many.
     fn poll_cq(
         &mut self,

@@ -1,4 +1,4 @@
-//! Checked send requests, in the proxy's own memory.
+//! Checked requests, in the proxy's own memory.
 
 use kernel_verbs_abi::verbs::{Access, Errno, Opcode, SendFlags, Sge};
 
@@ -95,6 +95,12 @@ impl Data<'_> {
 
 /// Requests for one QP, in order, each with its data.
 pub type SendList<'a> = [(SendRequest, Data<'a>)];
+
+/// Receives for one queue, in order: the identifier of each, and its unchecked entries.
+pub type ReceiveList<'a> = [(u64, &'a [Sge])];
+
+/// What a device makes of a list.
+pub type Posted = Result<(), PostRefusal>;
 
 /// A device's refusal of one request in a list. Earlier ones run; this and later ones never do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -12,7 +12,7 @@ use crate::HostHca;
 use crate::ffi::verbs::{ibv_recv_wr, ibv_send_wr};
 use crate::outstanding::{Destination, Queue};
 
-type Posted<T = ()> = std::result::Result<T, Errno>;
+type Checked<T = ()> = std::result::Result<T, Errno>;
 
 /// A provider copies only what has come inside a completion, which is less than one packet.
 const SINK_BYTES: usize = 64 << 10;
@@ -21,21 +21,33 @@ const SINK_BYTES: usize = 64 << 10;
 #[derive(Default)]
 pub struct Scratch {
     requests: Vec<ibv_send_wr>,
+    receives: Vec<ibv_recv_wr>,
     sges: Vec<Sge>,
     /// Where stand-ins point. Nothing reads what lands there.
     sink: Option<Mapping>,
 }
 
-impl Scratch {
-    /// Some providers read a request's first entry even if it has none, so one more follows the last.
-    #[inline(always)]
-    fn end_sges(&mut self) -> *const Sge {
-        self.sges.push(Sge::default());
-        self.sges.as_ptr()
+/// Chains `requests`, and points each to its part of `sges`. `set` stores both pointers in a request,
+/// and returns its number of entries. The pointers hold until either vector changes.
+#[inline(always)]
+fn link<R>(
+    requests: &mut Vec<R>,
+    sges: &mut Vec<Sge>,
+    set: impl Fn(&mut R, *mut R, *const Sge) -> i32,
+) -> *mut R {
+    // Some providers read a request's first entry even if it has none, so one more follows the last.
+    sges.push(Sge::default());
+    let (first, count, mut entries) = (requests.as_mut_ptr(), requests.len(), sges.as_ptr());
+    for index in 0..count {
+        let next = if index + 1 < count { first.wrapping_add(index + 1) } else { ptr::null_mut() };
+        // SAFETY: the index is inside the vector.
+        let request = unsafe { &mut *first.add(index) };
+        entries = entries.wrapping_add(set(request, next, entries) as usize);
     }
+    first
 }
 
-fn outcome(code: Option<i32>) -> Posted {
+fn outcome(code: Option<i32>) -> Checked {
     match code {
         Some(0) => Ok(()),
         Some(code) => Err(Errno(code.unsigned_abs())),
@@ -46,7 +58,7 @@ fn outcome(code: Option<i32>) -> Posted {
 impl HostHca {
     /// Checks `sges`, and appends what the provider gets for them. Returns how many that are.
     #[inline(always)]
-    fn add_sges(&mut self, pd: PdId, sges: &[Sge], access: Access) -> Posted<i32> {
+    fn add_sges(&mut self, pd: PdId, sges: &[Sge], access: Access) -> Checked<i32> {
         let before = self.scratch.sges.len();
         // Some HCAs take a length of zero for 2 GiB.
         for sge in sges.iter().filter(|sge| sge.length > 0) {
@@ -63,7 +75,7 @@ impl HostHca {
 
     /// Devices may tell a bad range from a bad key, so a good key stays.
     #[cold]
-    fn stand_in(&mut self, pd: PdId, sge: &Sge, access: Access) -> Posted<Sge> {
+    fn stand_in(&mut self, pd: PdId, sge: &Sge, access: Access) -> Checked<Sge> {
         let sink = match &self.scratch.sink {
             Some(sink) => sink,
             None => {
@@ -85,12 +97,12 @@ impl HostHca {
 
     /// The identifier that the provider gets for a request that writes to `targets`.
     #[inline(always)]
-    fn track(&mut self, queue: Queue, pd: PdId, id: u64, targets: &[Sge]) -> Posted<u64> {
+    fn track(&mut self, queue: Queue, pd: PdId, id: u64, targets: &[Sge]) -> Checked<u64> {
         if self.outstanding.is_none() { Ok(id) } else { self.track_targets(queue, pd, id, targets) }
     }
 
     #[inline(never)]
-    fn track_targets(&mut self, queue: Queue, pd: PdId, id: u64, targets: &[Sge]) -> Posted<u64> {
+    fn track_targets(&mut self, queue: Queue, pd: PdId, id: u64, targets: &[Sge]) -> Checked<u64> {
         let destinations = targets.iter().filter(|sge| sge.length > 0).map(|sge| {
             let region = self.regions.find(pd, sge.lkey, Access::LOCAL_WRITE);
             let region = region.filter(|region| region.contains(sge.address, sge.length.into()));
@@ -110,7 +122,7 @@ impl HostHca {
     }
 
     #[cold]
-    fn set_bind(&mut self, qp: QpId, bind: &Bind, wr: &mut ibv_send_wr) -> Posted {
+    fn set_bind(&mut self, qp: QpId, bind: &Bind, wr: &mut ibv_send_wr) -> Checked {
         let (window, region) =
             (&mut self.mws[bind.window.index()], &self.regions.table[bind.region.index()]);
         (wr.mw, wr.mr) = (window.verbs.as_ptr(), region.verbs.as_ptr());
@@ -129,7 +141,7 @@ impl HostHca {
     }
 
     #[inline(always)]
-    fn add_inline(&mut self, qp: QpId, bytes: &[u8], wr: &mut ibv_send_wr) -> Posted {
+    fn add_inline(&mut self, qp: QpId, bytes: &[u8], wr: &mut ibv_send_wr) -> Checked {
         let sge = match &mut self.qps[qp.index()].bounce {
             Some(bounce) if bytes.len() > bounce.provider_bytes => {
                 wr.send_flags &= !u32::from(SendFlags::INLINE.bits());
@@ -151,7 +163,13 @@ impl HostHca {
 
     /// Appends what the provider gets for `request`, without its links.
     #[inline(always)]
-    fn add_request(&mut self, qp: QpId, pd: PdId, request: &SendRequest, data: Data<'_>) -> Posted {
+    fn add_request(
+        &mut self,
+        qp: QpId,
+        pd: PdId,
+        request: &SendRequest,
+        data: Data<'_>,
+    ) -> Checked {
         let has_immediate =
             matches!(request.opcode, Opcode::SEND_WITH_IMMEDIATE | Opcode::WRITE_WITH_IMMEDIATE);
         let mut wr = ibv_send_wr {
@@ -188,11 +206,7 @@ impl HostHca {
         Ok(())
     }
 
-    pub(crate) fn send(
-        &mut self,
-        id: QpId,
-        list: &SendList,
-    ) -> std::result::Result<(), PostRefusal> {
+    pub(crate) fn send(&mut self, id: QpId, list: &SendList) -> Posted {
         let own = &self.qps[id.index()];
         let (qp, pd, cq) = (own.verbs.as_ptr(), own.pd, own.send_cq);
         self.scratch.requests.clear();
@@ -208,18 +222,12 @@ impl HostHca {
             return refusal;
         }
 
-        // Both vectors have stopped growing, so pointers into them hold.
-        let mut sges = self.scratch.end_sges();
-        let (first, count) = (self.scratch.requests.as_mut_ptr(), self.scratch.requests.len());
-        for index in 0..count {
-            // SAFETY: the index is inside the vector.
-            let request = unsafe { &mut *first.add(index) };
-            request.next =
-                if index + 1 < count { first.wrapping_add(index + 1) } else { ptr::null_mut() };
-            request.sg_list = sges;
-            sges = sges.wrapping_add(request.num_sge as usize);
-        }
-
+        let Scratch { requests, sges, .. } = &mut self.scratch;
+        let count = requests.len();
+        let first = link(requests, sges, |request, next, sg_list| {
+            (request.next, request.sg_list) = (next, sg_list);
+            request.num_sge
+        });
         let mut bad = ptr::null_mut();
         self.watch(cq);
         // SAFETY: the QP and all that the list names are in their tables. An inline address points
@@ -245,38 +253,62 @@ impl HostHca {
         }
     }
 
-    /// Checks a receive, and gives it to `post`.
+    /// Appends what the provider gets for a receive, without its links.
     #[inline(always)]
-    fn post_checked_receive(
-        &mut self,
-        (queue, pd): (Queue, PdId),
-        id: u64,
-        sges: &[Sge],
-        post: impl FnOnce(&mut ibv_recv_wr) -> Option<i32>,
-    ) -> Posted {
-        self.scratch.sges.clear();
+    fn add_receive(&mut self, queue: Queue, pd: PdId, id: u64, sges: &[Sge]) -> Checked {
         let num_sge = self.add_sges(pd, sges, Access::LOCAL_WRITE)?;
-        let (wr_id, sg_list) = (self.track(queue, pd, id, sges)?, self.scratch.end_sges());
-        let code = post(&mut ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge });
-        outcome(code).inspect_err(|_| self.withdraw(queue, 1))
+        let wr_id = self.track(queue, pd, id, sges)?;
+        let (next, sg_list) = (ptr::null_mut(), ptr::null());
+        self.scratch.receives.push(ibv_recv_wr { wr_id, next, sg_list, num_sge });
+        Ok(())
     }
 
-    pub(crate) fn receive(&mut self, qp_id: QpId, id: u64, sges: &[Sge]) -> Posted {
-        let own = &self.qps[qp_id.index()];
+    /// Checks receives, and gives `post` the first of their list and the place for a refused one.
+    #[inline(always)]
+    fn post_receives(
+        &mut self,
+        (queue, pd): (Queue, PdId),
+        list: &ReceiveList,
+        post: impl FnOnce(*mut ibv_recv_wr, &mut *mut ibv_recv_wr) -> Option<i32>,
+    ) -> Posted {
+        self.scratch.receives.clear();
+        self.scratch.sges.clear();
+        let checked = list.iter().enumerate().try_for_each(|(index, &(id, sges))| {
+            self.add_receive(queue, pd, id, sges).map_err(|errno| PostRefusal { index, errno })
+        });
+        if self.scratch.receives.is_empty() {
+            return checked;
+        }
+
+        let Scratch { receives, sges, .. } = &mut self.scratch;
+        let count = receives.len();
+        let first = link(receives, sges, |receive, next, sg_list| {
+            (receive.next, receive.sg_list) = (next, sg_list);
+            receive.num_sge
+        });
+        let mut bad = first;
+        let Err(errno) = outcome(post(first, &mut bad)) else { return checked };
+        let index = bad.addr().saturating_sub(first.addr()) / size_of::<ibv_recv_wr>();
+        self.withdraw(queue, count - index);
+        Err(PostRefusal { index, errno })
+    }
+
+    pub(crate) fn receive(&mut self, id: QpId, list: &ReceiveList) -> Posted {
+        let own = &self.qps[id.index()];
         let (qp, pd, cq) = (own.verbs.as_ptr(), own.pd, own.recv_cq);
         self.watch(cq);
-        // SAFETY: the QP is in its table, and the request points to checked entries.
-        self.post_checked_receive((Queue::Receive(qp_id), pd), id, sges, |wr| unsafe {
-            (*(*qp).context).post_recv.map(|post| post(qp, wr, &mut ptr::null_mut()))
+        // SAFETY: the QP is in its table, and the requests point to checked entries.
+        self.post_receives((Queue::Receive(id), pd), list, |first, bad| unsafe {
+            (*(*qp).context).post_recv.map(|post| post(qp, first, bad))
         })
     }
 
-    pub(crate) fn shared_receive(&mut self, srq_id: SrqId, id: u64, sges: &[Sge]) -> Posted {
-        let own = &self.srqs[srq_id.index()];
+    pub(crate) fn shared_receive(&mut self, id: SrqId, list: &ReceiveList) -> Posted {
+        let own = &self.srqs[id.index()];
         let (srq, pd) = (own.verbs.as_ptr(), own.pd);
-        // SAFETY: the queue is in its table, and the request points to checked entries.
-        self.post_checked_receive((Queue::Shared(srq_id), pd), id, sges, |wr| unsafe {
-            (*(*srq).context).post_srq_recv.map(|post| post(srq, wr, &mut ptr::null_mut()))
+        // SAFETY: the queue is in its table, and the requests point to checked entries.
+        self.post_receives((Queue::Shared(id), pd), list, |first, bad| unsafe {
+            (*(*srq).context).post_srq_recv.map(|post| post(srq, first, bad))
         })
     }
 }

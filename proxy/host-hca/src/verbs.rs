@@ -104,21 +104,16 @@ impl Device for HostHca {
         fn start_create_ah, create_ah(pd: PdId, address: &AddressAttr) -> AhId = hca.add_ah(pd, address);
     }
 
-    fn post_send(&mut self, qp: QpId, list: &SendList) -> std::result::Result<(), PostRefusal> {
+    fn post_send(&mut self, qp: QpId, list: &SendList) -> Posted {
         self.send(qp, list)
     }
 
-    fn post_receive(&mut self, qp: QpId, id: u64, sges: &[Sge]) -> std::result::Result<(), Errno> {
-        self.receive(qp, id, sges)
+    fn post_receive(&mut self, qp: QpId, list: &ReceiveList) -> Posted {
+        self.receive(qp, list)
     }
 
-    fn post_shared_receive(
-        &mut self,
-        srq: SrqId,
-        id: u64,
-        sges: &[Sge],
-    ) -> std::result::Result<(), Errno> {
-        self.shared_receive(srq, id, sges)
+    fn post_shared_receive(&mut self, srq: SrqId, list: &ReceiveList) -> Posted {
+        self.shared_receive(srq, list)
     }
 
     fn poll_cq(

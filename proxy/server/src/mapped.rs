@@ -11,7 +11,7 @@ use std::os::fd::BorrowedFd;
 use kernel_verbs_abi::completion::{self, BadIndex, Entry, RingFlags};
 use kernel_verbs_abi::mailbox::{MAILBOX_BYTES, MAILBOX_LINES, Mailbox};
 use kernel_verbs_abi::shared::{LINE_BYTES, SharedLines};
-use kernel_verbs_abi::submission::{self, Head, MAX_PAYLOAD_WORDS, Malformed};
+use kernel_verbs_abi::submission::{self, Form, Head, MAX_PAYLOAD_WORDS};
 use kernel_verbs_abi::{CONTROL_BYTES, RingMemory};
 use univerbs_device::Mapping;
 
@@ -66,11 +66,8 @@ impl SubmissionRing {
     }
 
     #[inline(always)]
-    pub fn take(
-        &mut self,
-        payload: &mut [u64; MAX_PAYLOAD_WORDS],
-    ) -> Result<Option<Head>, Malformed> {
-        self.view.take(payload)
+    pub fn take(&mut self, form: &Form, payload: &mut [u64; MAX_PAYLOAD_WORDS]) -> Option<Head> {
+        self.view.take(form, payload)
     }
 }
 

@@ -4,13 +4,13 @@
 
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::submission::{
-    Head, MAX_PAYLOAD_WORDS, RECEIVE, RESERVED_ID_BIT, SHARED_RECEIVE,
+    Form, Head, MAX_PAYLOAD_WORDS, RECEIVE, RESERVED_ID_BIT, SHARED_RECEIVE,
 };
 use univerbs_device::{
-    Access, Bind, Data, Device, Errno, Opcode, QpAttr, QpAttrMask, QpId, QpState, QpType,
-    SendFlags, SendList, SendRequest, Sge, Target,
+    Access, Bind, Data, Device, Errno, Opcode, PostRefusal, QpAttr, QpAttrMask, QpId, QpState,
+    QpType, ReceiveList, SendFlags, SendList, SendRequest, Sge, Target,
 };
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{IntoBytes, transmute_ref};
 
 use crate::context::{Body, Context, Object, Qp};
 use crate::handles::Handles;
@@ -24,8 +24,11 @@ pub(crate) const REQUESTS_PER_TURN: usize = 32;
 /// The proxy's copies of one turn's payloads. The device reads them where they are.
 pub(crate) struct Staging(Box<[Payload; REQUESTS_PER_TURN]>);
 
+type Words = [u64; MAX_PAYLOAD_WORDS];
+type List<T> = heapless::Vec<T, REQUESTS_PER_TURN>;
+
 struct Payload {
-    words: [u64; MAX_PAYLOAD_WORDS],
+    words: Words,
     /// Without it, the first words of all payloads would compete for four sets of the cache.
     _gap: [u64; 8],
 }
@@ -38,7 +41,7 @@ impl Default for Staging {
 
 impl Staging {
     /// Posts up to `budget` requests from `ring`, and returns how many there were.
-    #[inline(always)]
+    #[inline(never)]
     pub fn submit(
         &mut self,
         ring: &mut SubmissionRing,
@@ -47,19 +50,40 @@ impl Staging {
         device: &mut dyn Device,
         traffic: &mut Traffic,
     ) -> Result<usize, Violation> {
-        let (mut sends, mut count) = (heapless::Vec::new(), 0);
-        let mut poster =
-            Poster { device, objects: &context.objects, traffic, sends: &mut sends, qp: QpId(0) };
-        for Payload { words, .. } in self.0.iter_mut().take(budget) {
-            let taken = ring.take(words).map_err(|slot| format!("a malformed slot: {slot:?}"))?;
-            let Some(head) = taken else { break };
-            poster.post(&head, words)?;
-            count += 1;
+        let (objects, mut sends) = (&context.objects, List::new());
+        let mut poster = Poster { device, objects, traffic, sends: &mut sends, qp: QpId(0) };
+        let mut source = Source { ring, payloads: &mut self.0[..budget] };
+        // Bounded, because a guest that rewrites a slot can make a run empty.
+        for _ in 0..budget {
+            let next = source.ring.next_form();
+            match next.map_err(|slot| format!("a malformed slot: {slot:?}"))? {
+                Some(form) if !source.payloads.is_empty() => poster.post_run(&mut source, &form)?,
+                _ => break,
+            }
         }
         poster.flush()?;
         // Only now, because a guest may move a QP to another ring once its slots are free.
-        ring.release();
-        Ok(count)
+        source.ring.release();
+        Ok(budget - source.payloads.len())
+    }
+}
+
+/// A ring, and the places that are left for its payloads in this turn.
+struct Source<'a, 'payload> {
+    ring: &'a mut SubmissionRing,
+    payloads: &'payload mut [Payload],
+}
+
+impl<'payload> Source<'_, 'payload> {
+    /// The next request, if it has `form` and the turn has room for it.
+    #[inline(always)]
+    fn take(&mut self, form: &Form) -> Result<Option<(Head, &'payload Words)>, Violation> {
+        let Some(place) = self.payloads.first_mut() else { return Ok(None) };
+        let Some(head) = self.ring.take(form, &mut place.words) else { return Ok(None) };
+        if head.id & RESERVED_ID_BIT != 0 {
+            return Err(bad(form, "uses the reserved bit"));
+        }
+        Ok(self.payloads.split_off_first_mut().map(|place| (head, &place.words)))
     }
 }
 
@@ -68,90 +92,146 @@ struct Poster<'a, 'payload> {
     device: &'a mut dyn Device,
     objects: &'a Handles<Object>,
     traffic: &'a mut Traffic,
-    sends: &'a mut heapless::Vec<(SendRequest, Data<'payload>), REQUESTS_PER_TURN>,
+    sends: &'a mut List<(SendRequest, Data<'payload>)>,
     /// The QP of `sends`.
     qp: QpId,
 }
 
 impl<'payload> Poster<'_, 'payload> {
+    /// Checks `form`, and takes the run of requests that have it.
     #[inline(always)]
-    fn post(
+    fn post_run(
         &mut self,
-        head: &Head,
-        payload: &'payload [u64; MAX_PAYLOAD_WORDS],
+        source: &mut Source<'_, 'payload>,
+        form: &Form,
     ) -> Result<(), Violation> {
-        match (head.opcode, body(self.objects, head.queue)) {
-            _ if head.id & RESERVED_ID_BIT != 0 => Err(bad(*head, "uses the reserved bit")),
+        let mut receives = List::new();
+        match (form.head.opcode, body(self.objects, form.head.queue)) {
             (opcode, Some(Body::Qp(qp))) if opcode.runs_on(qp.transport) => {
-                self.add_send(qp, head, payload)
+                self.add_sends(source, form, qp)
             }
             (RECEIVE, Some(Body::Qp(qp))) => {
                 if qp.has_srq || !qp.state.takes_receives() {
-                    return Err(bad(*head, "does not suit the QP"));
+                    return Err(bad(form, "does not suit the QP"));
                 }
-                let sges = self.begin_receive(head, payload, qp.capacity.max_recv_sge)?;
-                self.device.post_receive(qp.id, head.id, sges).or_else(|_| {
-                    fail_qp(self.device, qp.id)?;
-                    let stand_in = self.device.post_receive(qp.id, head.id | RESERVED_ID_BIT, &[]);
-                    stand_in.map_err(|errno| overfills(*head, errno))
+                self.take_receives(source, form, qp.capacity.max_recv_sge, &mut receives)?;
+                let posted = self.device.post_receive(qp.id, &receives);
+                posted.or_else(|PostRefusal { index, .. }| {
+                    refuse_receives_late(self.device, qp.id, form, &receives[index..])
                 })
             }
             (SHARED_RECEIVE, Some(&Body::Srq { id, max_sge })) => {
-                let sges = self.begin_receive(head, payload, max_sge)?;
-                let posted = self.device.post_shared_receive(id, head.id, sges);
-                posted.map_err(|errno| overfills(*head, errno))
+                self.take_receives(source, form, max_sge, &mut receives)?;
+                let posted = self.device.post_shared_receive(id, &receives);
+                posted.map_err(|refusal| overfills(form, refusal.errno))
             }
-            _ => Err(bad(*head, "names no queue that takes it")),
+            _ => Err(bad(form, "names no queue that takes it")),
         }
     }
 
-    /// Posts the sends that came before a receive, and returns its entries.
+    /// Posts the sends that came before a run of receives, and puts the run into `receives`.
     #[inline(always)]
-    fn begin_receive(
+    fn take_receives(
         &mut self,
-        head: &Head,
-        payload: &'payload [u64],
+        source: &mut Source<'_, 'payload>,
+        form: &Form,
         max_sge: u32,
-    ) -> Result<&'payload [Sge], Violation> {
-        let suits = !head.flags.contains(SendFlags::INLINE) && head.count <= max_sge;
-        let sges = sges_in(payload, head.count).filter(|_| suits);
-        let sges = sges.ok_or_else(|| bad(*head, "does not suit the queue"))?;
-        self.traffic.receives += 1;
-        self.flush().map(|()| sges)
+        receives: &mut List<(u64, &'payload [Sge])>,
+    ) -> Result<(), Violation> {
+        if form.head.flags.contains(SendFlags::INLINE) || form.head.count > max_sge {
+            return Err(bad(form, "does not suit the queue"));
+        }
+        self.flush()?;
+        while let Some((head, payload)) = source.take(form)? {
+            // There is room for a whole turn.
+            let _ = receives.push((head.id, sges_in(payload, 0, head.count)));
+        }
+        self.traffic.receives += receives.len() as u64;
+        Ok(())
     }
 
     #[inline(always)]
-    fn add_send(
+    fn add_sends(
         &mut self,
+        source: &mut Source<'_, 'payload>,
+        form: &Form,
         qp: &Qp,
-        head: &Head,
-        payload: &'payload [u64; MAX_PAYLOAD_WORDS],
     ) -> Result<(), Violation> {
-        let Head { opcode, flags, count, id, immediate, .. } = *head;
-        let data = if !flags.contains(SendFlags::INLINE) {
-            let sges = sges_in(&payload[head.operand_words()..], count);
-            sges.filter(|_| count <= qp.capacity.max_send_sge).map(Data::Registered)
-        } else if opcode.carries_data() {
-            let bytes = payload.as_bytes().get(..count as usize);
-            bytes.filter(|_| count <= qp.capacity.max_inline_data).map(Data::Inline)
-        } else {
-            return Err(bad(*head, "cannot be inline"));
+        let (Head { opcode, flags, count, .. }, objects) = (form.head, self.objects);
+        let most = match flags.contains(SendFlags::INLINE) {
+            false => qp.capacity.max_send_sge,
+            true if opcode.carries_data() => qp.capacity.max_inline_data,
+            true => return Err(bad(form, "cannot be inline")),
         };
-        let data = data.filter(|_| qp.state.takes_sends());
-        let data = data.ok_or_else(|| bad(*head, "does not suit the QP"))?;
+        if count > most || !qp.state.takes_sends() {
+            return Err(bad(form, "does not suit the QP"));
+        }
         if self.qp != qp.id {
             self.flush()?;
             self.qp = qp.id;
         }
-        let target = decode_target(self.objects, qp, head, [payload[0], payload[1]])
-            .ok_or_else(|| bad(*head, "names an object that does not exist"))?;
-        let request =
-            SendRequest { id, opcode, flags: flags & SendFlags::all(), immediate, target };
-        // There is room for a whole turn.
-        let _ = self.sends.push((request, data));
-        self.traffic.sends += 1;
-        self.traffic.send_bytes = self.traffic.send_bytes.wrapping_add(data.length());
-        if opcode == Opcode::BIND_WINDOW { self.flush() } else { Ok(()) }
+        let named = move |bits: u64| body(objects, Handle { bits: bits as u32 });
+        match opcode {
+            _ if qp.transport == QpType::UD => self.add_each(source, form, 0, |head, _| {
+                let &Body::Ah(ah) = named(head.target)? else { return None };
+                let qpn = (head.target >> 32) as u32 & 0xff_ffff;
+                Some(Target::Datagram { ah, qpn, qkey: head.key })
+            }),
+            Opcode::WRITE | Opcode::WRITE_WITH_IMMEDIATE | Opcode::READ => {
+                self.add_each(source, form, 0, |head, _| {
+                    Some(Target::Memory { address: head.target, rkey: head.key })
+                })
+            }
+            Opcode::COMPARE_SWAP | Opcode::FETCH_ADD => {
+                self.add_each(source, form, 2, |head, &[compare_add, swap, ..]| {
+                    Some(Target::Atomic { address: head.target, rkey: head.key, compare_add, swap })
+                })
+            }
+            Opcode::BIND_WINDOW => {
+                self.add_each(source, form, 2, |head, &[handles, length, ..]| {
+                    let (&Body::Mw(window), &Body::Mr(region)) =
+                        (named(handles)?, named(handles >> 32)?)
+                    else {
+                        return None;
+                    };
+                    let (address, rkey) = (head.target, head.key);
+                    let access = Access::from_bits_retain(head.immediate) & Access::REMOTE;
+                    Some(Target::Window(Bind { window, region, address, length, rkey, access }))
+                })
+            }
+            _ => self.add_each(source, form, 0, |_, _| Some(Target::None)),
+        }
+    }
+
+    /// Adds a run of sends, whose payloads start with `operand_words` that `target` reads.
+    #[inline(always)]
+    fn add_each(
+        &mut self,
+        source: &mut Source<'_, 'payload>,
+        form: &Form,
+        operand_words: usize,
+        target: impl Fn(&Head, &Words) -> Option<Target>,
+    ) -> Result<(), Violation> {
+        while let Some((head, payload)) = source.take(form)? {
+            let Head { id, opcode, flags, immediate, count, .. } = head;
+            let data = match form.head.flags.contains(SendFlags::INLINE) {
+                true => Data::Inline(&payload.as_bytes()[..count as usize]),
+                false => Data::Registered(sges_in(payload, operand_words, count)),
+            };
+            let target = target(&head, payload)
+                .ok_or_else(|| bad(form, "names an object that does not exist"))?;
+            let request =
+                SendRequest { id, opcode, flags: flags & SendFlags::all(), immediate, target };
+            // There is room for a whole turn.
+            let _ = self.sends.push((request, data));
+            self.traffic.sends += 1;
+            self.traffic.send_bytes = self.traffic.send_bytes.wrapping_add(data.length());
+            // A bind changes its window's key, which the next request may need.
+            if let Target::Window(_) = target {
+                self.flush()?;
+            }
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -187,47 +267,30 @@ fn refuse_late(device: &mut dyn Device, qp: QpId, refused: &SendList) -> Result<
     posted.map_err(|again| format!("a send overfills its queue ({:?})", again.errno))
 }
 
+/// As [`refuse_late`], for receives.
+#[cold]
+fn refuse_receives_late(
+    device: &mut dyn Device,
+    qp: QpId,
+    form: &Form,
+    refused: &ReceiveList,
+) -> Result<(), Violation> {
+    fail_qp(device, qp)?;
+    let mut stand_ins: Vec<_> = refused.iter().map(|&(id, _)| (id, &[][..])).collect();
+    stand_ins.iter_mut().take(1).for_each(|(id, _)| *id |= RESERVED_ID_BIT);
+    device.post_receive(qp, &stand_ins).map_err(|again| overfills(form, again.errno))
+}
+
 #[inline(always)]
 fn body(objects: &Handles<Object>, handle: Handle) -> Option<&Body> {
     objects.get(handle).map(|object| &object.body)
 }
 
-/// The ring holds entries in the layout of [`Sge`].
+/// The `count` entries after the operands. A [`Form`] has no more than fit.
 #[inline(always)]
-fn sges_in(words: &[u64], count: u32) -> Option<&[Sge]> {
-    Some(<[Sge]>::ref_from_prefix_with_elems(words.as_bytes(), count as usize).ok()?.0)
-}
-
-#[inline(always)]
-fn decode_target(
-    objects: &Handles<Object>,
-    qp: &Qp,
-    head: &Head,
-    [first, second]: [u64; 2],
-) -> Option<Target> {
-    let (address, rkey) = (head.target, head.key);
-    let named = |bits: u64| body(objects, Handle { bits: bits as u32 });
-    Some(match head.opcode {
-        _ if qp.transport == QpType::UD => {
-            let &Body::Ah(ah) = named(address)? else { return None };
-            Target::Datagram { ah, qpn: (address >> 32) as u32 & 0xff_ffff, qkey: head.key }
-        }
-        Opcode::WRITE | Opcode::WRITE_WITH_IMMEDIATE | Opcode::READ => {
-            Target::Memory { address, rkey }
-        }
-        Opcode::COMPARE_SWAP | Opcode::FETCH_ADD => {
-            Target::Atomic { address, rkey, compare_add: first, swap: second }
-        }
-        Opcode::BIND_WINDOW => {
-            let (&Body::Mw(window), &Body::Mr(region)) = (named(first)?, named(first >> 32)?)
-            else {
-                return None;
-            };
-            let access = Access::from_bits_retain(head.immediate) & Access::REMOTE;
-            Target::Window(Bind { window, region, address, length: second, rkey, access })
-        }
-        _ => Target::None,
-    })
+fn sges_in(payload: &Words, operand_words: usize, count: u32) -> &[Sge] {
+    let sges: &[Sge; MAX_PAYLOAD_WORDS / 2] = transmute_ref!(payload);
+    &sges[operand_words / 2..][..count as usize]
 }
 
 fn fail_qp(device: &mut dyn Device, qp: QpId) -> Result<(), Violation> {
@@ -238,11 +301,11 @@ fn fail_qp(device: &mut dyn Device, qp: QpId) -> Result<(), Violation> {
 }
 
 #[cold]
-fn overfills(head: Head, errno: Errno) -> Violation {
-    bad(head, &format!("overfills its queue ({errno:?})"))
+fn overfills(form: &Form, errno: Errno) -> Violation {
+    bad(form, &format!("overfills its queue ({errno:?})"))
 }
 
 #[cold]
-fn bad(head: Head, fault: &str) -> Violation {
+fn bad(Form { head, .. }: &Form, fault: &str) -> Violation {
     format!("a request with opcode {} on handle {:#x} {fault}", head.opcode.0, head.queue.bits)
 }

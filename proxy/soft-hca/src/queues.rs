@@ -6,8 +6,9 @@ use std::time::Instant;
 use slab::Slab;
 use smallvec::SmallVec;
 use univerbs_device::{
-    ContextId, Cookie, CqId, Data, Errno, Event, EventKind, GuestId, PdId, QpAttr, QpId, QpInit,
-    QpState, SendFlags, SendRequest, Sge, Subject, WcOpcode, WcStatus, WorkCompletion,
+    ContextId, Cookie, CqId, Data, Errno, Event, EventKind, GuestId, PdId, PostRefusal, Posted,
+    QpAttr, QpId, QpInit, QpState, ReceiveList, SendFlags, SendRequest, Sge, Subject, WcOpcode,
+    WcStatus, WorkCompletion,
 };
 
 use crate::round_robin::RoundRobin;
@@ -96,14 +97,20 @@ impl ReceiveQueue {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, id: u64, sges: &[Sge]) -> Result<(), Errno> {
-        if self.posted.len() >= self.depth as usize {
-            return Err(Errno::ENOMEM);
+    pub fn extend(&mut self, list: &ReceiveList) -> Posted {
+        let room = (self.depth as usize).saturating_sub(self.posted.len());
+        self.posted.extend(list[..room.min(list.len())].iter().map(|&(id, sges)| {
+            let sges = match *sges {
+                [sge] => SmallVec::from_buf([sge]),
+                _ => SmallVec::from_slice(sges),
+            };
+            Receive { id, sges, pd: self.pd }
+        }));
+        if list.len() > room {
+            Err(PostRefusal { index: room, errno: Errno::ENOMEM })
+        } else {
+            Ok(())
         }
-        let sges =
-            if let &[sge] = sges { SmallVec::from_buf([sge]) } else { SmallVec::from_slice(sges) };
-        self.posted.push_back(Receive { id, sges, pd: self.pd });
-        Ok(())
     }
 }
 

@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use univerbs_device::{
-    Data, Errno, EventKind, Opcode, PostRefusal, QpId, QpState, QpType, SendFlags, SendList,
-    SendRequest, WcOpcode, WcStatus, WorkCompletion,
+    Data, Errno, EventKind, Opcode, PostRefusal, Posted, QpId, QpState, QpType, ReceiveList,
+    SendFlags, SendList, SendRequest, WcOpcode, WcStatus, WorkCompletion,
 };
 
 use crate::SoftHca;
@@ -39,7 +39,7 @@ impl SoftHca {
     }
 
     #[inline(always)]
-    pub(crate) fn post_list(&mut self, id: QpId, list: &SendList) -> Result<(), PostRefusal> {
+    pub(crate) fn post_list(&mut self, id: QpId, list: &SendList) -> Posted {
         let ended = self.run_on_one_route(id, list);
         for (index, (request, data)) in (ended..).zip(&list[ended..]) {
             let work = Work::whole(request, *data);
@@ -171,6 +171,17 @@ impl SoftHca {
         if before != QpState::ERROR && qp.init.srq.is_some() {
             self.completions.events.push(qp.event(EventKind::QP_LAST_WQE_REACHED));
         }
+    }
+
+    /// Completes receives that are posted to a QP in the error state.
+    #[cold]
+    pub(crate) fn flush_new_receives(&mut self, id: QpId, list: &ReceiveList) -> Posted {
+        for (index, receive) in list.chunks(1).enumerate() {
+            let posted = self.qp(id).receives.extend(receive);
+            posted.map_err(|refusal| PostRefusal { index, ..refusal })?;
+            self.fail(id);
+        }
+        Ok(())
     }
 
     /// Stops a responder. If it is its own peer, the failing send must complete before the flush.

@@ -227,38 +227,30 @@ impl Device for SoftHca {
         Ok(())
     }
 
-    fn post_send(&mut self, qp: QpId, list: &SendList) -> std::result::Result<(), PostRefusal> {
+    fn post_send(&mut self, qp: QpId, list: &SendList) -> Posted {
         self.post_list(qp, list)
     }
 
-    fn post_receive(
-        &mut self,
-        id: QpId,
-        wr_id: u64,
-        sges: &[Sge],
-    ) -> std::result::Result<(), Errno> {
+    fn post_receive(&mut self, id: QpId, list: &ReceiveList) -> Posted {
         let qp = self.qp(id);
-        qp.receives.push(wr_id, sges)?;
         if qp.attr.state == QpState::ERROR {
-            self.fail(id);
-        } else if qp.peer_awaits_receive {
+            return self.flush_new_receives(id, list);
+        }
+        let posted = qp.receives.extend(list);
+        if qp.peer_awaits_receive {
             self.wake_peer_of(id);
         }
-        Ok(())
+        posted
     }
 
-    fn post_shared_receive(
-        &mut self,
-        srq: SrqId,
-        id: u64,
-        sges: &[Sge],
-    ) -> std::result::Result<(), Errno> {
-        let srq = live(self.srqs.get_mut(srq.index()));
-        srq.receives.push(id, sges)?;
-        if let Some(responder) = srq.awaiting_receives.take_next() {
+    fn post_shared_receive(&mut self, id: SrqId, list: &ReceiveList) -> Posted {
+        let posted = live(self.srqs.get_mut(id.index())).receives.extend(list);
+        for _ in list {
+            let srq = live(self.srqs.get_mut(id.index()));
+            let Some(responder) = srq.awaiting_receives.take_next() else { break };
             self.wake_peer_of(responder);
         }
-        Ok(())
+        posted
     }
 
     fn poll_cq(

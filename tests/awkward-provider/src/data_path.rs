@@ -138,7 +138,7 @@ impl Hardware {
         (pd, queue): (PdId, Cookie),
         mut wr: *mut ibv_recv_wr,
         bad: *mut *mut ibv_recv_wr,
-        post: impl Fn(&mut Self, u64, &[Sge]) -> std::result::Result<(), Errno>,
+        post: impl Fn(&mut Self, u64, &[Sge]) -> Posted,
     ) -> Result<c_int> {
         // SAFETY: the caller's promise.
         unsafe {
@@ -151,7 +151,7 @@ impl Hardware {
                 } else {
                     (wr_id, sges.into())
                 };
-                post(self, id, &sges).map_err(|errno| Error::new(errno, ""))?;
+                post(self, id, &sges).map_err(|refusal| Error::new(refusal.errno, ""))?;
                 wr = next;
             }
         }
@@ -174,14 +174,14 @@ export! {
     fn awkward_post_recv(qp: *mut ibv_qp, list: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
         let qp = &*Record::private(qp);
         hardware.receive((qp.pd, qp.init.cookie), list, bad, |hardware, id, sges| {
-            hardware.soft.post_receive(qp.id, id, sges)
+            hardware.soft.post_receive(qp.id, &[(id, sges)])
         })?
     }
 
     fn awkward_post_srq_recv(srq: *mut ibv_srq, list: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> c_int {
         let srq = &*Record::private(srq);
         hardware.receive((srq.pd, srq.cookie), list, bad, |hardware, id, sges| {
-            hardware.soft.post_shared_receive(srq.id, id, sges)
+            hardware.soft.post_shared_receive(srq.id, &[(id, sges)])
         })?
     }
 

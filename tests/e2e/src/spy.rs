@@ -32,7 +32,7 @@ pub struct Record {
     pub failing: &'static str,
     /// Fault: the number of the send whose data has one byte changed.
     pub corrupting: Option<usize>,
-    /// Fault: the identifier of the send that is refused.
+    /// Fault: the identifier of the send or receive that is refused.
     pub refusing: Option<u64>,
 }
 
@@ -221,7 +221,7 @@ impl Device for Spied {
         fn progress(progress: &mut Progress);
     }
 
-    fn post_send(&mut self, qp: QpId, list: &SendList) -> std::result::Result<(), PostRefusal> {
+    fn post_send(&mut self, qp: QpId, list: &SendList) -> Posted {
         let mut record = self.record();
         let refused = list.iter().position(|(request, _)| Some(request.id) == record.refusing);
         record.shortest_list = record.shortest_list.into_iter().chain([list.len()]).min();
@@ -232,18 +232,18 @@ impl Device for Spied {
         refused.map_or(Ok(()), |index| Err(PostRefusal { index, errno: Errno::EINVAL }))
     }
 
-    fn post_receive(&mut self, qp: QpId, id: u64, sges: &[Sge]) -> std::result::Result<(), Errno> {
-        self.record().receives += 1;
-        self.device.post_receive(qp, id, sges)
+    fn post_receive(&mut self, qp: QpId, list: &ReceiveList) -> Posted {
+        let mut record = self.record();
+        let refused = list.iter().position(|&(id, _)| Some(id) == record.refusing);
+        let taken = &list[..refused.unwrap_or(list.len())];
+        record.receives += taken.len();
+        drop(record);
+        self.device.post_receive(qp, taken)?;
+        refused.map_or(Ok(()), |index| Err(PostRefusal { index, errno: Errno::EINVAL }))
     }
 
-    fn post_shared_receive(
-        &mut self,
-        srq: SrqId,
-        id: u64,
-        sges: &[Sge],
-    ) -> std::result::Result<(), Errno> {
-        self.record().shared_receives += 1;
-        self.device.post_shared_receive(srq, id, sges)
+    fn post_shared_receive(&mut self, srq: SrqId, list: &ReceiveList) -> Posted {
+        self.record().shared_receives += list.len();
+        self.device.post_shared_receive(srq, list)
     }
 }
