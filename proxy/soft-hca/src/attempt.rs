@@ -2,8 +2,12 @@
 
 use std::ops::Range;
 
-use univerbs_device::{Data, Opcode, SendFlags, SendRequest, WcFlags, WcStatus, WorkCompletion};
+use univerbs_device::{
+    Data, Opcode, SendFlags, SendRequest, WcFlags, WcOpcode, WcStatus, WorkCompletion,
+};
 
+/// Messages up to this length run inside the post.
+pub const IMMEDIATE_BYTES: usize = 4 << 10;
 /// A request costs about as much as copying this many bytes.
 pub const REQUEST_COST: usize = 1 << 10;
 
@@ -35,22 +39,43 @@ impl<'a> Work<'a> {
         Self { request, data, length, chunk: 0..length }
     }
 
-    /// Adds what the message says about itself to the completion of its receive.
-    #[inline(always)]
-    pub fn describe_in(&self, wc: WorkCompletion) -> WorkCompletion {
-        let mut flags = match self.request.opcode {
-            Opcode::SEND_WITH_IMMEDIATE | Opcode::WRITE_WITH_IMMEDIATE => WcFlags::WITH_IMMEDIATE,
-            Opcode::SEND_WITH_INVALIDATE => WcFlags::WITH_INVALIDATE,
-            _ => WcFlags::empty(),
-        };
-        let immediate = if flags.is_empty() { 0 } else { self.request.immediate };
-        flags.set(WcFlags::SOLICITED, self.request.flags.contains(SendFlags::SOLICITED));
-        WorkCompletion { flags, immediate, byte_len: self.length as u32, ..wc }
-    }
-
     /// Whether it only changes a memory window, and sends nothing.
     #[inline(always)]
     pub fn is_local(&self) -> bool {
         matches!(self.request.opcode, Opcode::BIND_WINDOW | Opcode::LOCAL_INVALIDATE)
     }
+}
+
+/// Adds what a message of `length` bytes says about itself to `wc`, the completion of its receive.
+#[inline(always)]
+pub fn describe_in(wc: WorkCompletion, request: &SendRequest, length: usize) -> WorkCompletion {
+    let mut flags = match request.opcode {
+        Opcode::SEND_WITH_IMMEDIATE | Opcode::WRITE_WITH_IMMEDIATE => WcFlags::WITH_IMMEDIATE,
+        Opcode::SEND_WITH_INVALIDATE => WcFlags::WITH_INVALIDATE,
+        _ => WcFlags::empty(),
+    };
+    let immediate = if flags.is_empty() { 0 } else { request.immediate };
+    flags.set(WcFlags::SOLICITED, request.flags.contains(SendFlags::SOLICITED));
+    WorkCompletion { flags, immediate, byte_len: length as u32, ..wc }
+}
+
+/// The completion of `request` itself.
+#[inline(always)]
+pub fn send_completion(
+    request: &SendRequest,
+    qp_number: u32,
+    length: usize,
+    status: WcStatus,
+) -> WorkCompletion {
+    let opcode = match request.opcode {
+        Opcode::WRITE | Opcode::WRITE_WITH_IMMEDIATE => WcOpcode::WRITE,
+        Opcode::READ => WcOpcode::READ,
+        Opcode::COMPARE_SWAP => WcOpcode::COMPARE_SWAP,
+        Opcode::FETCH_ADD => WcOpcode::FETCH_ADD,
+        Opcode::BIND_WINDOW => WcOpcode::BIND_WINDOW,
+        Opcode::LOCAL_INVALIDATE => WcOpcode::LOCAL_INVALIDATE,
+        _ => WcOpcode::SEND,
+    };
+    let byte_len = length as u32;
+    WorkCompletion { id: request.id, status, opcode, byte_len, qp_number, ..Default::default() }
 }

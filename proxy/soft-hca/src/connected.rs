@@ -1,20 +1,17 @@
 //! One attempt at a request on RC or UC. Keys are checked again for every chunk of a long message.
 
-use std::sync::atomic::Ordering::SeqCst;
-
 use univerbs_device::{
-    Access, Data, EventKind, GuestId, Opcode, PdId, QpId, QpState, QpType, SendRequest, Sge,
-    Target, WcOpcode, WcStatus, WorkCompletion,
+    Access, Data, EventKind, Opcode, QpId, QpType, SendRequest, Sge, Target, WcOpcode, WcStatus,
 };
 
 use crate::SoftHca;
 use crate::attempt::{Attempt, Work};
 use crate::copy::{Sink, Source, Spans, copy};
-use crate::port::{self, PSN_MASK};
+use crate::route::Route;
 
 /// Why a request did not go through.
 #[derive(Clone, Copy)]
-pub enum Fault {
+enum Fault {
     /// The requester's own.
     Local(WcStatus),
     Unanswered,
@@ -29,31 +26,8 @@ pub enum Fault {
 
 const LOCAL_PROTECTION: Fault = Fault::Local(WcStatus::LOCAL_PROTECTION_ERROR);
 
-/// The two ends of a connection that is in order.
-pub struct Route {
-    requester: QpId,
-    local_pd: PdId,
-    /// The logarithm of the path's MTU.
-    mtu_order: u32,
-    pub responder: QpId,
-    responder_number: u32,
-    responder_pd: PdId,
-    responder_guest: GuestId,
-    /// What the responder's QP allows.
-    access: Access,
-}
-
-impl Route {
-    /// How many packets a message of `length` bytes takes.
-    #[inline(always)]
-    pub fn packets(&self, length: usize) -> u32 {
-        (length.saturating_sub(1) >> self.mtu_order) as u32 + 1
-    }
-
-    #[inline(always)]
-    fn check_allowed(&self, access: Access) -> Result<(), Fault> {
-        if self.access.contains(access) { Ok(()) } else { Err(Fault::InvalidRequest) }
-    }
+fn check_allowed(route: &Route, access: Access) -> Result<(), Fault> {
+    if route.access.contains(access) { Ok(()) } else { Err(Fault::InvalidRequest) }
 }
 
 impl SoftHca {
@@ -66,6 +40,12 @@ impl SoftHca {
             let fault = if is_valid { Fault::Unanswered } else { LOCAL_PROTECTION };
             return self.handle_fault(id, id, fault);
         };
+        if route.is_new {
+            let responder = self.qp(route.responder);
+            responder.established = true;
+            let event = responder.event(EventKind::COMMUNICATION_ESTABLISHED);
+            self.completions.events.push(event);
+        }
         match self.transfer(&route, work) {
             Ok(()) if work.chunk.end < work.length => Attempt::Unfinished(work.chunk.end),
             Ok(()) => {
@@ -76,57 +56,6 @@ impl SoftHca {
         }
     }
 
-    /// Moves both ends' packet sequence numbers on.
-    #[inline(always)]
-    pub(crate) fn advance_psns(&mut self, route: &Route, packets: u32) {
-        if packets > 0 {
-            let attr = &mut self.qp(route.requester).attr;
-            attr.sq_psn = (attr.sq_psn + packets) & PSN_MASK;
-            self.qp(route.responder).attr.rq_psn = attr.sq_psn;
-        }
-    }
-
-    /// The QP numbered `number`, found by way of the hint in QP `id`.
-    #[inline(always)]
-    pub(crate) fn find_qp(&mut self, id: QpId, number: u32) -> Option<QpId> {
-        let hint = self.qp(id).peer_hint;
-        if self.qps.get(hint.index()).is_some_and(|qp| qp.number == number) {
-            return Some(hint);
-        }
-        self.qp(id).peer_hint = *self.qps_by_number.get(&number)?;
-        Some(self.qp(id).peer_hint)
-    }
-
-    /// A responder listens only to the QP and the port that it is connected to.
-    #[inline(always)]
-    pub(crate) fn find_route(&mut self, id: QpId) -> Option<Route> {
-        let number = self.qp(id).attr.dest_qpn;
-        let responder = self.find_qp(id, number)?;
-        let (qp, peer) = (self.qps.get(id.index())?, self.qps.get(responder.index())?);
-        let connected = peer.is_receiving()
-            && peer.attr.dest_qpn == qp.number
-            && peer.peer_guest == Some(qp.guest)
-            && qp.peer_guest == Some(peer.guest)
-            && peer.init.transport == qp.init.transport
-            && peer.attr.pkey_index == qp.attr.pkey_index
-            && (peer.attr.rq_psn == qp.attr.sq_psn || qp.init.transport == QpType::UC);
-        let route = Route {
-            requester: id,
-            local_pd: qp.pd,
-            mtu_order: 7 + u32::from(qp.attr.path_mtu.0),
-            responder,
-            responder_number: number,
-            responder_pd: peer.pd,
-            responder_guest: peer.guest,
-            access: peer.attr.access,
-        };
-        if connected && peer.attr.state == QpState::RTR && !peer.established {
-            self.completions.events.push(peer.event(EventKind::COMMUNICATION_ESTABLISHED));
-            self.qp(responder).established = true;
-        }
-        connected.then_some(route)
-    }
-
     #[cold]
     fn local_memory_is_valid(&mut self, id: QpId, work: &Work<'_>) -> bool {
         let pd = self.qp(id).pd;
@@ -134,8 +63,7 @@ impl SoftHca {
             || self.keys.gather(pd, work.data, &mut Spans::new()).is_some()
     }
 
-    #[inline(always)]
-    pub(crate) fn transfer(&mut self, route: &Route, work: &Work<'_>) -> Result<(), Fault> {
+    fn transfer(&mut self, route: &Route, work: &Work<'_>) -> Result<(), Fault> {
         match (work.request.opcode, work.request.target, work.data) {
             (Opcode::READ, Target::Memory { address, rkey }, Data::Registered(sges)) => {
                 self.check_read_depth(route)?;
@@ -155,14 +83,13 @@ impl SoftHca {
                 Data::Registered(sges),
             ) => {
                 self.check_read_depth(route)?;
-                let swap = (opcode == Opcode::COMPARE_SWAP).then_some(swap);
-                self.atomic(route, Sge { address, length: 8, lkey: rkey }, compare_add, swap, sges)
+                let remote = Sge { address, length: 8, lkey: rkey };
+                self.atomic(route, remote, opcode, [compare_add, swap], sges)
             }
             _ => self.send(route, work),
         }
     }
 
-    #[inline(always)]
     fn check_read_depth(&mut self, route: &Route) -> Result<(), Fault> {
         if self.qp(route.requester).attr.max_rd_atomic == 0 {
             Err(Fault::Local(WcStatus::LOCAL_QP_OPERATION_ERROR))
@@ -173,11 +100,10 @@ impl SoftHca {
         }
     }
 
-    #[inline(always)]
     fn write(&mut self, route: &Route, work: &Work<'_>, remote: Sge) -> Result<(), Fault> {
         let mut from = Spans::new();
         self.keys.gather(route.local_pd, work.data, &mut from).ok_or(LOCAL_PROTECTION)?;
-        route.check_allowed(Access::REMOTE_WRITE)?;
+        check_allowed(route, Access::REMOTE_WRITE)?;
         // An empty WRITE needs no key.
         let to = self.keys.remote(
             route.responder_pd,
@@ -203,15 +129,6 @@ impl SoftHca {
         Ok(())
     }
 
-    /// Notes that `guest` may be asleep for the memory that has just changed.
-    #[inline(always)]
-    fn note_touched(&mut self, guest: GuestId) {
-        if self.touched_guests.last() != Some(&guest) {
-            self.touched_guests.push(guest);
-        }
-    }
-
-    #[inline(always)]
     fn read(
         &mut self,
         route: &Route,
@@ -219,7 +136,7 @@ impl SoftHca {
         remote: Sge,
         sges: &[Sge],
     ) -> Result<(), Fault> {
-        route.check_allowed(Access::REMOTE_READ)?;
+        check_allowed(route, Access::REMOTE_READ)?;
         let from = self.keys.remote(
             route.responder_pd,
             route.responder_number,
@@ -235,28 +152,23 @@ impl SoftHca {
         Ok(())
     }
 
-    #[inline(always)]
     fn atomic(
         &mut self,
         route: &Route,
         remote: Sge,
-        operand: u64,
-        swap: Option<u64>,
+        opcode: Opcode,
+        [compare_add, swap]: [u64; 2],
         sges: &[Sge],
     ) -> Result<(), Fault> {
         if Data::Registered(sges).length() != 8 {
             return Err(Fault::Local(WcStatus::LOCAL_LENGTH_ERROR));
         }
-        route.check_allowed(Access::REMOTE_ATOMIC)?;
+        check_allowed(route, Access::REMOTE_ATOMIC)?;
         let target: Sink<'_> = self
             .keys
             .remote(route.responder_pd, route.responder_number, remote, Access::REMOTE_ATOMIC)
             .ok_or(Fault::Access)?;
-        let word = target.word().ok_or(Fault::InvalidRequest)?;
-        let (Ok(old) | Err(old)) = match swap {
-            Some(swap) => word.compare_exchange(operand, swap, SeqCst, SeqCst),
-            None => Ok(word.fetch_add(operand, SeqCst)),
-        };
+        let old = target.update(opcode, compare_add, swap).ok_or(Fault::InvalidRequest)?;
         self.note_touched(route.responder_guest);
         let mut to = Spans::new();
         self.keys.local(route.local_pd, sges, &mut to).ok_or(LOCAL_PROTECTION)?;
@@ -264,7 +176,6 @@ impl SoftHca {
         Ok(())
     }
 
-    #[inline(always)]
     fn send(&mut self, route: &Route, work: &Work<'_>) -> Result<(), Fault> {
         let (mut from, mut to) = (Spans::new(), Spans::new());
         self.keys.gather(route.local_pd, work.data, &mut from).ok_or(LOCAL_PROTECTION)?;
@@ -301,18 +212,10 @@ impl SoftHca {
         Ok(())
     }
 
-    #[inline(always)]
     fn complete_receive(&mut self, route: &Route, work: &Work<'_>, receive: u64, opcode: WcOpcode) {
-        let sender = self.qp(route.requester);
-        let (source_qp, slid, sl) =
-            (sender.number, port::lid(sender.guest), sender.attr.address.sl);
-        let responder = self.qp(route.responder);
-        let (cq, wc) = (responder.init.recv_cq, responder.received(receive, WcStatus::SUCCESS));
-        let pkey_index = responder.attr.pkey_index;
-        self.completions.push(
-            cq,
-            WorkCompletion { opcode, source_qp, slid, sl, pkey_index, ..work.describe_in(wc) },
-        );
+        let cq = self.qp(route.responder).init.recv_cq;
+        self.completions
+            .push(cq, route.receive_completion(work.request, receive, work.length, opcode));
     }
 
     fn change_window(&mut self, id: QpId, request: &SendRequest) -> WcStatus {
@@ -329,7 +232,7 @@ impl SoftHca {
 
     /// On UC the requester hears of no fault but its own.
     #[cold]
-    pub(crate) fn handle_fault(&mut self, id: QpId, responder: QpId, fault: Fault) -> Attempt {
+    fn handle_fault(&mut self, id: QpId, responder: QpId, fault: Fault) -> Attempt {
         let reliable = self.qp(id).init.transport == QpType::RC;
         let qp = self.qps.get_mut(responder.index()).expect("the QP exists");
         let status = match fault {

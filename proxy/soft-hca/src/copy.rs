@@ -3,10 +3,10 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use univerbs_device::{Mapping, copy_racing};
+use univerbs_device::{Mapping, Opcode, copy_racing};
 
 use crate::port::MAX_SGE;
 
@@ -33,6 +33,11 @@ impl<'a, const WRITABLE: bool> Span<'a, WRITABLE> {
             lifetime: PhantomData,
         })
     }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.length
+    }
 }
 
 impl<'a> Source<'a> {
@@ -43,12 +48,18 @@ impl<'a> Source<'a> {
 }
 
 impl Sink<'_> {
-    /// The span as one word, if it is an aligned one.
+    /// Runs the atomic `opcode` on the span, if that is an aligned word. Returns the old value.
     #[inline(always)]
-    pub fn word(&self) -> Option<&AtomicU64> {
-        let word = self.start.cast::<u64>();
+    pub fn update(self, opcode: Opcode, compare_add: u64, swap: u64) -> Option<u64> {
+        let word =
+            Some(self.start.cast::<u64>()).filter(|word| self.length == 8 && word.is_aligned())?;
         // SAFETY: the word is mapped and aligned, and this thread makes no other access meanwhile.
-        (self.length == 8 && word.is_aligned()).then(|| unsafe { AtomicU64::from_ptr(word) })
+        let word = unsafe { AtomicU64::from_ptr(word) };
+        let (Ok(old) | Err(old)) = match opcode {
+            Opcode::COMPARE_SWAP => word.compare_exchange(compare_add, swap, SeqCst, SeqCst),
+            _ => Ok(word.fetch_add(compare_add, SeqCst)),
+        };
+        Some(old)
     }
 }
 
@@ -65,28 +76,18 @@ fn skip<const W: bool>(
     })
 }
 
-/// Copies `range` of the message in `from` to the same place in `to`, moved on by `shift` bytes.
-/// It stops early if either list ends. The last byte becomes visible last.
+/// Copies all of `from`, if it is not empty and `to` has room. The last byte becomes visible last.
 #[inline(always)]
-pub fn copy(from: &[Source<'_>], to: &[Sink<'_>], range: Range<usize>, shift: usize) {
-    if let ([source], [sink]) = (from, to)
-        && range.start < range.end
-        && range.end <= source.length.min(sink.length.saturating_sub(shift))
-    {
-        // SAFETY: the range was just found to lie in both spans.
-        return unsafe {
-            copy_piece(
-                source.start.add(range.start),
-                sink.start.add(range.start + shift),
-                range.len(),
-            )
-        };
-    }
-    copy_lists(from, to, range, shift);
+pub fn copy_whole(from: Source<'_>, to: Sink<'_>) -> Option<()> {
+    // SAFETY: the length is not zero, and lies within both spans.
+    (1..=to.length)
+        .contains(&from.length)
+        .then(|| unsafe { copy_piece(from.start, to.start, from.length) })
 }
 
-#[inline(never)]
-fn copy_lists(from: &[Source<'_>], to: &[Sink<'_>], range: Range<usize>, shift: usize) {
+/// Copies `range` of the message in `from` to the same place in `to`, moved on by `shift` bytes.
+/// It stops early if either list ends. The last byte becomes visible last.
+pub fn copy(from: &[Source<'_>], to: &[Sink<'_>], range: Range<usize>, shift: usize) {
     let (mut sources, mut sinks) = (skip(from, range.start), skip(to, range.start + shift));
     let (mut source, mut sink, mut left) = (sources.next(), sinks.next(), range.len());
     while let (Some((from, available)), Some((to, room)), 1..) = (source, sink, left) {

@@ -6,7 +6,7 @@ use univerbs_device::{
 };
 
 use crate::SoftHca;
-use crate::attempt::{Attempt, REQUEST_COST, Work};
+use crate::attempt::{Attempt, REQUEST_COST, Work, describe_in};
 use crate::copy::{Source, Spans, copy};
 use crate::port;
 
@@ -110,7 +110,7 @@ impl SoftHca {
             } else {
                 0
             },
-            ..work.describe_in(qp.received(receive.id, WcStatus::SUCCESS))
+            ..describe_in(qp.received(receive.id, WcStatus::SUCCESS), work.request, work.length)
         };
         if address.is_global != 0 {
             wc.flags |= WcFlags::GRH;

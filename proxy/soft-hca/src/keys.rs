@@ -162,6 +162,16 @@ impl Keys {
         Span::within(&grant.memory, sge.address.checked_sub(grant.iova)?, sge.length.into())
     }
 
+    /// The memory of one local entry.
+    #[inline(always)]
+    pub fn piece<const W: bool>(&self, pd: PdId, sge: &Sge) -> Option<Span<'_, W>> {
+        let grant = self.grant(pd, sge.lkey)?;
+        if grant.binding.is_some() || W && !grant.access.contains(Access::LOCAL_WRITE) {
+            return None;
+        }
+        Span::within(&grant.memory, sge.address.checked_sub(grant.iova)?, sge.length.into())
+    }
+
     /// Adds the memory of a local list to `spans`. An empty entry needs no key.
     #[inline(always)]
     pub fn local<'a, const W: bool>(
@@ -171,16 +181,7 @@ impl Keys {
         spans: &mut Spans<'a, W>,
     ) -> Option<()> {
         for sge in sges.iter().filter(|sge| sge.length > 0) {
-            let grant = self.grant(pd, sge.lkey)?;
-            if grant.binding.is_some() || W && !grant.access.contains(Access::LOCAL_WRITE) {
-                return None;
-            }
-            let span = Span::within(
-                &grant.memory,
-                sge.address.checked_sub(grant.iova)?,
-                sge.length.into(),
-            )?;
-            spans.push(span).ok()?;
+            spans.push(self.piece(pd, sge)?).ok()?;
         }
         Some(())
     }

@@ -5,7 +5,8 @@
 //! |---|---|
 //! | the verbs | `verbs`, and `transitions` for the QP state machine |
 //! | a send queue: order, retries, flushing | `send_queue`, and `scheduler` for whose turn it is |
-//! | one request | `connected` or `datagram`, then `keys` and `copy` |
+//! | the usual short request | `direct`, after `route` |
+//! | any other request | `connected` or `datagram`, then `keys` and `copy` |
 //! | connecting by address | `connections` |
 
 mod attempt;
@@ -13,11 +14,13 @@ mod connected;
 mod connections;
 mod copy;
 mod datagram;
+mod direct;
 mod groups;
 mod keys;
 mod port;
 mod queues;
 mod round_robin;
+mod route;
 mod scheduler;
 mod send_queue;
 mod transitions;

@@ -142,6 +142,17 @@ impl Qp {
             && self.init.capacity.max_send_wr > 0
     }
 
+    /// What [`take_receive`](Self::take_receive) would give, unless a message is in progress.
+    #[inline(always)]
+    pub fn next_receive<'a>(&'a self, srqs: &'a Slab<Srq>) -> Option<&'a Receive> {
+        let queue = match self.init.srq {
+            _ if self.claimed.is_some() => return None,
+            Some(srq) => &srqs.get(srq.index())?.receives,
+            None => &self.receives,
+        };
+        queue.posted.front()
+    }
+
     /// The receive of the message in progress, or else the next one.
     #[inline(always)]
     pub fn take_receive(

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use univerbs_device::{
-    Data, Errno, EventKind, Opcode, PostRefusal, Posted, QpId, QpState, QpType, ReceiveList,
-    SendFlags, SendList, SendRequest, WcOpcode, WcStatus, WorkCompletion,
+    Data, Errno, EventKind, PostRefusal, Posted, QpId, QpState, QpType, ReceiveList, SendFlags,
+    SendList, SendRequest, WcStatus,
 };
 
 use crate::SoftHca;
-use crate::attempt::{Attempt, REQUEST_COST, Work};
+use crate::attempt::{Attempt, IMMEDIATE_BYTES, REQUEST_COST, Work, send_completion};
 use crate::port::MAX_MESSAGE_BYTES;
 use crate::queues::{Qp, QueuedSend, Wait};
 
@@ -16,8 +16,6 @@ use crate::queues::{Qp, QueuedSend, Wait};
 const BYTES_PER_TURN: usize = 128 << 10;
 /// Longer copies are faster, and with one context open they keep nobody else waiting.
 const BYTES_PER_LONE_TURN: usize = 1 << 20;
-/// Messages up to this length run inside the post.
-const IMMEDIATE_BYTES: usize = 4 << 10;
 const TIMERS_PER_TURN: usize = 16;
 const RETRY_FOR_EVER: u8 = 7;
 /// A new receive wakes the sender at once, so an endless retry only has to notice a dead peer.
@@ -40,44 +38,12 @@ impl SoftHca {
 
     #[inline(always)]
     pub(crate) fn post_list(&mut self, id: QpId, list: &SendList) -> Posted {
-        let ended = self.run_on_one_route(id, list);
+        let ended = self.run_directly(id, list);
         for (index, (request, data)) in (ended..).zip(&list[ended..]) {
             let work = Work::whole(request, *data);
             self.post(id, &work).map_err(|errno| PostRefusal { index, errno })?;
         }
         Ok(())
-    }
-
-    /// Runs the short messages at the start of `list`, and returns how many have ended. Only a fault
-    /// changes a connection, so its checks are made once for all of them.
-    #[inline(always)]
-    fn run_on_one_route(&mut self, id: QpId, list: &SendList) -> usize {
-        let suits = |work: &Work<'_>| work.length <= IMMEDIATE_BYTES && !work.is_local();
-        let qp = self.qp(id);
-        let begins = qp.init.transport != QpType::UD
-            && qp.can_send_at_once()
-            && list.first().is_some_and(|(request, data)| suits(&Work::whole(request, *data)));
-        let Some(route) = begins.then(|| self.find_route(id)).flatten() else { return 0 };
-
-        let (mut ended, mut packets) = (0, 0);
-        for (request, data) in list {
-            let work = Work::whole(request, *data);
-            if !suits(&work) {
-                break;
-            } else if let Err(fault) = self.transfer(&route, &work) {
-                self.advance_psns(&route, packets);
-                let Attempt::Finished(status) = self.handle_fault(id, route.responder, fault)
-                else {
-                    return ended;
-                };
-                self.finish(id, request, work.length, status);
-                return ended + 1;
-            }
-            self.finish(id, request, work.length, WcStatus::SUCCESS);
-            (ended, packets) = (ended + 1, packets + route.packets(work.length));
-        }
-        self.advance_psns(&route, packets);
-        ended
     }
 
     #[inline(never)]
@@ -124,27 +90,9 @@ impl SoftHca {
         }
     }
 
-    #[inline(always)]
     fn complete_send(&mut self, id: QpId, request: &SendRequest, length: usize, status: WcStatus) {
-        let opcode = match request.opcode {
-            Opcode::WRITE | Opcode::WRITE_WITH_IMMEDIATE => WcOpcode::WRITE,
-            Opcode::READ => WcOpcode::READ,
-            Opcode::COMPARE_SWAP => WcOpcode::COMPARE_SWAP,
-            Opcode::FETCH_ADD => WcOpcode::FETCH_ADD,
-            Opcode::BIND_WINDOW => WcOpcode::BIND_WINDOW,
-            Opcode::LOCAL_INVALIDATE => WcOpcode::LOCAL_INVALIDATE,
-            _ => WcOpcode::SEND,
-        };
         let qp = self.qp(id);
-        let (cq, qp_number) = (qp.init.send_cq, qp.number);
-        let wc = WorkCompletion {
-            id: request.id,
-            status,
-            opcode,
-            byte_len: length as u32,
-            qp_number,
-            ..Default::default()
-        };
+        let (cq, wc) = (qp.init.send_cq, send_completion(request, qp.number, length, status));
         self.completions.push(cq, wc);
     }
 
