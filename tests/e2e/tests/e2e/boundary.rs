@@ -10,6 +10,7 @@ use harness::*;
 use kernel_verbs_abi::command::{Hello, PageRun, RegisterMemory};
 use kernel_verbs_abi::mailbox::{DataPath, Greeting};
 use kernel_verbs_abi::shared::{Lines, SharedLines};
+use kernel_verbs_abi::submission::{Head, RECEIVE};
 use kernel_verbs_abi::verbs::*;
 use kernel_verbs_abi::{Handle, VERSION};
 use univerbs_proxy::Segment;
@@ -142,10 +143,7 @@ fn a_request_that_the_device_refuses_keeps_its_place() {
     let context = guest.open().unwrap();
     let qp = guest.looped_qp(&context, QpType::RC, Handle::NONE).unwrap();
     for (id, length) in [(0, 8), (1, 1 << 20), (2, 8), (3, 8)] {
-        context.stage(
-            kernel_verbs_abi::submission::Head { id, ..context.write(qp) },
-            context.sge(length),
-        );
+        context.stage(Head { id, ..context.write(qp) }, context.sge(length));
     }
     let statuses = [
         WcStatus::SUCCESS,
@@ -153,6 +151,23 @@ fn a_request_that_the_device_refuses_keeps_its_place() {
         WcStatus::LOCAL_QP_OPERATION_ERROR,
         WcStatus::FLUSHED,
     ];
+    for expected in (0..).zip(statuses) {
+        assert_eq!(guest.complete(&context).map(|wc| (wc.id, wc.status)), Ok(expected));
+    }
+}
+
+#[test]
+fn a_receive_that_the_device_refuses_keeps_its_place_in_its_list() {
+    let spy = Spy::default();
+    spy.record().refusing = Some(1);
+    let mut guest = RawGuest::greeted(&spy.socket);
+    let context = guest.open().unwrap();
+    let queue = guest.looped_qp(&context, QpType::RC, Handle::NONE).unwrap().handle;
+    for id in 0..3 {
+        let head = Head { opcode: RECEIVE, count: 1, queue, id, ..Head::default() };
+        context.stage(head, context.sge(8));
+    }
+    let statuses = [WcStatus::FLUSHED, WcStatus::LOCAL_QP_OPERATION_ERROR, WcStatus::FLUSHED];
     for expected in (0..).zip(statuses) {
         assert_eq!(guest.complete(&context).map(|wc| (wc.id, wc.status)), Ok(expected));
     }
