@@ -29,7 +29,7 @@ wire_flags! {
 }
 
 /// A copy of one slot. Every field comes from this copy, never from a second load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Entry([u64; SLOT_WORDS]);
 
 impl Entry {
@@ -91,8 +91,7 @@ impl Entry {
     /// Whether it ends a wait for solicited completions, as every failure does.
     #[inline(always)]
     pub fn is_solicited(&self) -> bool {
-        let wc = self.unpack();
-        wc.status != WcStatus::SUCCESS || wc.flags.contains(WcFlags::SOLICITED)
+        self.0[0] & (0xff << 8 | u64::from(WcFlags::SOLICITED.bits()) << 24) != 0
     }
 }
 

@@ -28,6 +28,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 pub use connections::*;
+pub use kernel_verbs_abi::completion::Entry as CqEntry;
 pub use kernel_verbs_abi::verbs::*;
 pub use request::{Bind, Data, PostRefusal, Posted, ReceiveList, SendList, SendRequest, Target};
 
@@ -235,11 +236,7 @@ pub trait Device: Any + Send {
     /// As [`post_receive`](Self::post_receive), on a shared receive queue.
     fn post_shared_receive(&mut self, srq: SrqId, list: &ReceiveList) -> Posted;
     /// Moves completions to the start of `into`, and returns how many.
-    fn poll_cq(
-        &mut self,
-        cq: CqId,
-        into: &mut [WorkCompletion],
-    ) -> std::result::Result<usize, Overrun>;
+    fn poll_cq(&mut self, cq: CqId, into: &mut [CqEntry]) -> std::result::Result<usize, Overrun>;
 
     /// Does a bounded slice of work, fairly among guests, and reports. The proxy calls it on every
     /// turn of its loop, so with nothing to do it costs nanoseconds, however many objects exist.

@@ -1,7 +1,7 @@
 //! Polling. A queue in use is watched; an idle one is armed and left alone.
 
 use univerbs_device::{
-    CqId, Device, Overrun, Progress, QpAttr, QpAttrMask, QpId, QpState, WorkCompletion,
+    CqEntry, CqId, Device, Overrun, Progress, QpAttr, QpAttrMask, QpId, QpState,
 };
 
 use crate::HostHca;
@@ -22,7 +22,7 @@ impl HostHca {
         }
     }
 
-    pub(crate) fn poll(&mut self, id: CqId, into: &mut [WorkCompletion]) -> Result<usize, Overrun> {
+    pub(crate) fn poll(&mut self, id: CqId, into: &mut [CqEntry]) -> Result<usize, Overrun> {
         self.watch(id);
         let cq = &mut self.cqs[id.index()];
         let mut count = 0;
@@ -51,16 +51,16 @@ impl HostHca {
 
     /// Retires the requests of `completions`, and returns how many of those are left at the start.
     #[inline(never)]
-    fn settle(&mut self, id: CqId, completions: &mut [WorkCompletion]) -> usize {
+    fn settle(&mut self, id: CqId, completions: &mut [CqEntry]) -> usize {
         let mut kept = 0;
         for index in 0..completions.len() {
-            let mut wc = completions[index];
+            let mut wc = completions[index].unpack();
             match self.outstanding.as_mut().map(|outstanding| outstanding.settle(&mut wc)) {
                 Some(Settled::Stale) => continue,
                 Some(Settled::Corrected) => self.fail_qp(wc.qp_number),
                 _ => {}
             }
-            completions[kept] = wc;
+            completions[kept] = CqEntry::new(&wc);
             kept += 1;
         }
         if kept < completions.len() {

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
-use univerbs_device::{ContextId, Cookie, CqId, PdId, WorkCompletion};
+use univerbs_device::{ContextId, Cookie, CqEntry, CqId, PdId};
 
 use crate::bounce::Bounce;
 use crate::convert;
@@ -89,7 +89,7 @@ pub struct Cq {
     pub cookie: Cookie,
     pub unacknowledged: u32,
     /// Verbs cannot peek, so the completion that showed the queue not to be empty waits here.
-    pub first: Option<WorkCompletion>,
+    pub first: Option<CqEntry>,
     pub empty_looks: u32,
     pub watched: bool,
     pub armed: bool,
@@ -115,7 +115,7 @@ impl Cq {
 
     /// `into` has at most [`POLL_BATCH`] places.
     #[inline(always)]
-    pub fn poll(&mut self, into: &mut [WorkCompletion]) -> usize {
+    pub fn poll(&mut self, into: &mut [CqEntry]) -> usize {
         let mut entries = [MaybeUninit::<ibv_wc>::uninit(); POLL_BATCH];
         let (cq, entries) = (self.verbs.as_ptr(), &mut entries[..into.len()]);
         // Providers write only the fields that apply.
@@ -132,7 +132,7 @@ impl Cq {
         let count = count.max(0) as usize;
         for (place, entry) in into.iter_mut().zip(&entries[..count]) {
             // SAFETY: every entry was initialised above.
-            *place = convert::completion(unsafe { entry.assume_init_ref() });
+            *place = CqEntry::new(&convert::completion(unsafe { entry.assume_init_ref() }));
         }
         count
     }
@@ -143,7 +143,7 @@ impl Cq {
         if self.first.is_some() || self.overrun {
             return false;
         }
-        let mut found = [WorkCompletion::default()];
+        let mut found = [CqEntry::default()];
         self.first = (self.poll(&mut found) == 1).then_some(found[0]);
         self.first.is_some() || self.overrun
     }

@@ -133,7 +133,7 @@ fn cause_event(hca: &mut HostHca, (qp, cq): (QpId, CqId)) {
         Ok(1)
     );
     hca.collect_events();
-    assert_eq!(hca.poll_cq(cq, &mut [WorkCompletion::default(); 2]), Ok(1));
+    assert_eq!(hca.poll_cq(cq, &mut [CqEntry::default(); 2]), Ok(1));
 }
 
 /// A wrong count makes `ibv_destroy_cq` wait for ever, so the test runs on a thread of its own.

@@ -116,11 +116,7 @@ impl Device for HostHca {
         self.shared_receive(srq, list)
     }
 
-    fn poll_cq(
-        &mut self,
-        cq: CqId,
-        into: &mut [WorkCompletion],
-    ) -> std::result::Result<usize, Overrun> {
+    fn poll_cq(&mut self, cq: CqId, into: &mut [CqEntry]) -> std::result::Result<usize, Overrun> {
         self.poll(cq, into)
     }
 

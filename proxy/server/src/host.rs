@@ -4,7 +4,7 @@ use std::io;
 use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
-use univerbs_device::{Device, DeviceAttr, WorkCompletion};
+use univerbs_device::{CqEntry, Device, DeviceAttr};
 
 use crate::background::Background;
 use crate::poller::{Poller, Token};
@@ -29,7 +29,7 @@ pub(crate) struct Host {
     pub epoch: Instant,
     pub staging: Staging,
     /// Where the device puts completions on their way to a ring.
-    pub completions: [WorkCompletion; COMPLETIONS_PER_POLL],
+    pub completions: [CqEntry; COMPLETIONS_PER_POLL],
 }
 
 impl Host {
@@ -49,7 +49,7 @@ impl Host {
             poller,
             epoch: Instant::now(),
             staging: Staging::default(),
-            completions: [WorkCompletion::default(); _],
+            completions: [CqEntry::default(); _],
         })
     }
 }

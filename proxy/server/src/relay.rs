@@ -54,7 +54,7 @@ impl Relay {
     pub fn forward(
         &mut self,
         device: &mut dyn Device,
-        buffer: &mut [WorkCompletion; COMPLETIONS_PER_POLL],
+        buffer: &mut [Entry; COMPLETIONS_PER_POLL],
     ) -> Result<(usize, Activity), Violation> {
         let room = self.ring.room().map_err(|index| format!("a completion ring has {index:?}"))?;
         if self.state == RelayState::Resumed {
@@ -69,20 +69,17 @@ impl Relay {
             Err(Overrun) => return Ok(self.stop(RelayState::Overrun, RingFlags::OVERRUN)),
         };
         self.state = if count == buffer.len() { RelayState::Ready } else { RelayState::Idle };
-        let mut activity = Activity::empty();
-        for wc in &mut buffer[..count] {
-            if wc.id & RESERVED_ID_BIT != 0 {
-                // It stands in for a request that the device refused: see `submit`.
-                wc.id &= !RESERVED_ID_BIT;
-                wc.status = WcStatus::LOCAL_QP_OPERATION_ERROR;
+        let mut is_solicited = false;
+        for entry in &mut buffer[..count] {
+            if entry.id() & RESERVED_ID_BIT != 0 {
+                mark_as_refused(entry);
             }
-            let entry = Entry::new(wc);
-            self.ring.push(entry);
-            activity |= Activity::COMPLETION;
-            if entry.is_solicited() {
-                activity |= Activity::SOLICITED;
-            }
+            self.ring.push(*entry);
+            is_solicited |= entry.is_solicited();
         }
+        let mut activity = Activity::empty();
+        activity.set(Activity::COMPLETION, count > 0);
+        activity.set(Activity::SOLICITED, is_solicited);
         Ok((count, activity))
     }
 
@@ -92,4 +89,11 @@ impl Relay {
         self.ring.set_flags(flags);
         (0, Activity::COMPLETION | Activity::SOLICITED)
     }
+}
+
+/// `entry` stands in for a request that the device refused: see `submit`.
+#[cold]
+fn mark_as_refused(entry: &mut Entry) {
+    let (id, status) = (entry.id() & !RESERVED_ID_BIT, WcStatus::LOCAL_QP_OPERATION_ERROR);
+    *entry = Entry::new(&WorkCompletion { id, status, ..entry.unpack() });
 }

@@ -6,9 +6,9 @@ use std::time::Instant;
 use slab::Slab;
 use smallvec::SmallVec;
 use univerbs_device::{
-    ContextId, Cookie, CqId, Data, Errno, Event, EventKind, GuestId, PdId, PostRefusal, Posted,
-    QpAttr, QpId, QpInit, QpState, ReceiveList, SendFlags, SendRequest, Sge, Subject, WcOpcode,
-    WcStatus, WorkCompletion,
+    ContextId, Cookie, CqEntry, CqId, Data, Errno, Event, EventKind, GuestId, PdId, PostRefusal,
+    Posted, QpAttr, QpId, QpInit, QpState, ReceiveList, SendFlags, SendRequest, Sge, Subject,
+    WcOpcode, WcStatus, WorkCompletion,
 };
 
 use crate::round_robin::RoundRobin;
@@ -194,7 +194,7 @@ pub struct Cq {
     pub context: ContextId,
     pub cookie: Cookie,
     pub depth: u32,
-    pub entries: VecDeque<WorkCompletion>,
+    pub entries: VecDeque<CqEntry>,
     pub overrun: bool,
 }
 
@@ -211,22 +211,28 @@ pub struct Completions {
 impl Completions {
     #[inline(always)]
     pub fn push(&mut self, cq: CqId, wc: WorkCompletion) {
-        let Some(cq) = self.cqs.get_mut(cq.index()) else { return };
-        if cq.overrun || cq.entries.len() >= cq.depth as usize {
-            if !std::mem::replace(&mut cq.overrun, true) {
-                self.ready.push(cq.cookie);
-                self.events.push(Event {
-                    context: cq.context,
-                    kind: EventKind::CQ_ERROR,
-                    subject: Subject::Cq(cq.cookie),
-                });
-            }
-            return self.qps_to_fail.push(wc.qp_number);
+        let Some(queue) = self.cqs.get_mut(cq.index()) else { return };
+        if queue.overrun || queue.entries.len() >= queue.depth as usize {
+            return self.overrun(cq, wc.qp_number);
         }
         // The proxy polls until a queue is empty, so it knows about one that is not.
-        if cq.entries.is_empty() {
-            self.ready.push(cq.cookie);
+        if queue.entries.is_empty() {
+            self.ready.push(queue.cookie);
         }
-        cq.entries.push_back(wc);
+        queue.entries.push_back(CqEntry::new(&wc));
+    }
+
+    #[cold]
+    fn overrun(&mut self, cq: CqId, qp_number: u32) {
+        let Cq { context, cookie, ref mut overrun, .. } = self.cqs[cq.index()];
+        if !std::mem::replace(overrun, true) {
+            self.ready.push(cookie);
+            self.events.push(Event {
+                context,
+                kind: EventKind::CQ_ERROR,
+                subject: Subject::Cq(cookie),
+            });
+        }
+        self.qps_to_fail.push(qp_number);
     }
 }

@@ -253,11 +253,7 @@ impl Device for SoftHca {
         posted
     }
 
-    fn poll_cq(
-        &mut self,
-        cq: CqId,
-        into: &mut [WorkCompletion],
-    ) -> std::result::Result<usize, Overrun> {
+    fn poll_cq(&mut self, cq: CqId, into: &mut [CqEntry]) -> std::result::Result<usize, Overrun> {
         let cq = live(self.completions.cqs.get_mut(cq.index()));
         if cq.overrun {
             return Err(Overrun);

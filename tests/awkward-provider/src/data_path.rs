@@ -193,13 +193,13 @@ export! {
     fn awkward_poll(cq: *mut ibv_cq, room: c_int, into: *mut ibv_wc) -> Status {
         let (cq, mut count) = (Record::private(cq), 0);
         while count < room && !hardware.removed {
-            let mut found = [WorkCompletion::default()];
+            let mut found = [CqEntry::default()];
             if let Some(wc) = cq.instant.pop_front() {
-                found = [wc];
+                found = [CqEntry::new(&wc)];
             } else if hardware.soft.poll_cq(cq.id, &mut found).map_err(|_| Error::invalid(""))? == 0 {
                 break;
             }
-            if let Some(wc) = hardware.deliver(found[0]) {
+            if let Some(wc) = hardware.deliver(found[0].unpack()) {
                 into.add(count as usize).write(completion(wc));
                 count += 1;
             }

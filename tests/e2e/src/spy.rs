@@ -217,7 +217,7 @@ impl Device for Spied {
         fn query_srq(srq: SrqId) -> Result<SrqAttr>;
         fn destroy_srq(srq: SrqId) -> Result<()>;
         fn destroy_ah(ah: AhId) -> Result<()>;
-        fn poll_cq(cq: CqId, into: &mut [WorkCompletion]) -> std::result::Result<usize, Overrun>;
+        fn poll_cq(cq: CqId, into: &mut [CqEntry]) -> std::result::Result<usize, Overrun>;
         fn progress(progress: &mut Progress);
     }
 
