@@ -78,7 +78,10 @@ impl CompletionQueue {
     pub fn poll(&self) -> Result<Option<Completion>> {
         self.0.begin_poll();
         let mut buffers = Buffers::new();
-        Ok(self.0.take(&mut buffers.0, true)?.map(|wc| Completion { wc, buffers }))
+        Ok(self
+            .0
+            .take(&mut buffers.0, true)?
+            .map(|entry| Completion { wc: entry.unpack(), buffers }))
     }
 
     /// Passes up to `most` completions to `handle` in one poll, and returns how many.
@@ -93,8 +96,8 @@ impl CompletionQueue {
         let mut count = 0;
         while count < most {
             let mut buffers = Buffers::new();
-            let Some(wc) = self.0.take(&mut buffers.0, count == 0)? else { break };
-            handle(Completion { wc, buffers })?;
+            let Some(entry) = self.0.take(&mut buffers.0, count == 0)? else { break };
+            handle(Completion { wc: entry.unpack(), buffers })?;
             count += 1;
         }
         Ok(count)

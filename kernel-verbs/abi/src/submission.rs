@@ -85,11 +85,7 @@ impl Head {
         }
         match self.payload_words().checked_sub(LINE_WORDS - HEAD_WORDS + 1) {
             None => 1,
-            Some(beyond) => {
-                // Otherwise the compiler divides for every request, to save a branch.
-                core::hint::cold_path();
-                2 + (beyond / (LINE_WORDS - 1)) as u64
-            }
+            Some(beyond) => slots_of_long_request(beyond),
         }
     }
 
@@ -101,6 +97,13 @@ impl Head {
             | u64::from(self.count & 0x3fff) << 18
             | u64::from(self.queue.bits) << 32
     }
+}
+
+/// Apart, because otherwise the compiler divides for every request, to save a branch.
+#[cold]
+#[inline(never)]
+fn slots_of_long_request(beyond: usize) -> u64 {
+    2 + (beyond / (LINE_WORDS - 1)) as u64
 }
 
 const NONE_STAGED: u64 = u64::MAX;

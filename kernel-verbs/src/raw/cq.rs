@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicU32};
 
 use kernel_verbs_abi::command::{CreateCq, ObjectKind, ResizeCq};
-use kernel_verbs_abi::completion::{Consumer, MAX_SLOTS, RingFlags, SLOTS_PER_LINE};
+use kernel_verbs_abi::completion::{Consumer, Entry, MAX_SLOTS, RingFlags, SLOTS_PER_LINE};
 use kernel_verbs_abi::mailbox::DataPath;
 use kernel_verbs_abi::sleep::{Activity, Waker};
 use kernel_verbs_abi::verbs::{Errno, WorkCompletion};
@@ -219,10 +219,10 @@ impl CompletionQueue {
         &self,
         segments: &mut SegmentList,
         reports_errors: bool,
-    ) -> Result<Option<WorkCompletion>> {
+    ) -> Result<Option<Entry>> {
         let mut completions = self.lock();
         match completions.take(segments) {
-            Some(entry) => Ok(Some(entry.unpack())),
+            Some(entry) => Ok(Some(entry)),
             None if reports_errors => self.check_empty(completions).map(|()| None),
             None => Ok(None),
         }
