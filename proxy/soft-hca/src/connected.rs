@@ -1,7 +1,10 @@
 //! One attempt at a request on RC or UC. Keys are checked again for every chunk of a long message.
 
+use std::mem::replace;
+
 use univerbs_device::{
-    Access, Data, EventKind, Opcode, QpId, QpType, SendRequest, Sge, Target, WcOpcode, WcStatus,
+    Access, Data, EventKind, Opcode, QpId, QpState, QpType, SendRequest, Sge, Target, WcOpcode,
+    WcStatus,
 };
 
 use crate::SoftHca;
@@ -40,9 +43,9 @@ impl SoftHca {
             let fault = if is_valid { Fault::Unanswered } else { LOCAL_PROTECTION };
             return self.handle_fault(id, id, fault);
         };
-        if route.is_new {
-            let responder = self.qp(route.responder);
-            responder.established = true;
+        self.qp(id).route = Some(route);
+        let responder = self.qp(route.responder);
+        if responder.attr.state == QpState::RTR && !replace(&mut responder.established, true) {
             let event = responder.event(EventKind::COMMUNICATION_ESTABLISHED);
             self.completions.events.push(event);
         }
@@ -246,7 +249,7 @@ impl SoftHca {
             _ if !reliable => return Attempt::Finished(WcStatus::SUCCESS),
             Fault::Unanswered => return Attempt::Unanswered,
             Fault::NoReceive => {
-                if !std::mem::replace(&mut qp.peer_awaits_receive, true)
+                if !replace(&mut qp.peer_awaits_receive, true)
                     && let Some(srq) = qp.init.srq.and_then(|srq| self.srqs.get_mut(srq.index()))
                 {
                     srq.awaiting_receives.join(responder);

@@ -1,12 +1,11 @@
 //! The usual request on RC or UC: a short one that succeeds, with one piece of memory at each end.
 //!
-//! These run inside the post, and a list of them shares one check of the connection. A request that
+//! These run inside the post, along a route that an earlier message has checked. A request that
 //! is anything else has no effect here. It takes the way through `connected`, which knows the faults.
 
 use slab::Slab;
 use univerbs_device::{
-    Access, Data, Opcode, QpId, QpType, SendFlags, SendList, SendRequest, Sge, Target, WcOpcode,
-    WcStatus,
+    Access, Data, Opcode, QpId, SendFlags, SendList, SendRequest, Sge, Target, WcOpcode, WcStatus,
 };
 
 use crate::SoftHca;
@@ -21,11 +20,11 @@ impl SoftHca {
     #[inline(always)]
     pub(crate) fn run_directly(&mut self, id: QpId, list: &SendList) -> usize {
         let qp = self.qp(id);
-        if qp.init.transport == QpType::UD || !qp.can_send_at_once() {
+        if !qp.can_send_at_once() {
             return 0;
         }
         let send_cq = qp.init.send_cq;
-        let Some(route) = self.find_route(id).filter(|route| !route.is_new) else { return 0 };
+        let Some(route) = self.known_route(id) else { return 0 };
         let Self { keys, qps, srqs, completions, .. } = self;
         let Some(responder) = qps.get_mut(route.responder.index()) else { return 0 };
         let mut ends = Ends { route: &route, keys, responder, srqs, completions, touched: false };

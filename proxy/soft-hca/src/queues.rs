@@ -12,6 +12,7 @@ use univerbs_device::{
 };
 
 use crate::round_robin::RoundRobin;
+use crate::route::Route;
 
 pub struct Qp {
     pub number: u32,
@@ -25,6 +26,8 @@ pub struct Qp {
     pub peer_guest: Option<GuestId>,
     /// Where the last destination was found. It is checked before use.
     pub peer_hint: QpId,
+    /// That of its last message on RC or UC, until either end changes.
+    pub route: Option<Route>,
     pub sends: VecDeque<QueuedSend>,
     pub head: HeadOfQueue,
     /// It is in its guest's run queue.

@@ -1,14 +1,13 @@
 //! The two ends of a connection, and whether they fit together.
 
-use univerbs_device::{
-    Access, GuestId, PdId, QpId, QpState, QpType, SendRequest, WcOpcode, WorkCompletion,
-};
+use univerbs_device::{Access, GuestId, PdId, QpId, QpType, SendRequest, WcOpcode, WorkCompletion};
 
 use crate::SoftHca;
 use crate::attempt::describe_in;
 use crate::port::{self, PSN_MASK};
 
 /// A connection that is in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     pub requester: QpId,
     pub source_qp: u32,
@@ -21,8 +20,6 @@ pub struct Route {
     pub access: Access,
     /// Both ends allow READs and atomics to be in flight.
     pub has_read_depth: bool,
-    /// The responder is in RTR, and has yet to hear of its first message.
-    pub is_new: bool,
     /// The logarithm of the path's MTU.
     mtu_order: u32,
     slid: u16,
@@ -69,8 +66,25 @@ impl SoftHca {
         Some(self.qp(id).peer_hint)
     }
 
-    /// A responder listens only to the QP and the port that it is connected to.
+    /// The route of QP `id`, if a message has gone along it and neither end has changed since.
     #[inline(always)]
+    pub(crate) fn known_route(&mut self, id: QpId) -> Option<Route> {
+        let known = self.qp(id).route?;
+        debug_assert_eq!(Some(known), self.find_route(id));
+        Some(known)
+    }
+
+    /// Call it before any change to the attributes of QP `id`, except for its traffic's PSNs.
+    pub(crate) fn forget_routes(&mut self, id: QpId) {
+        let qp = self.qp(id);
+        let (number, peer_number) = (qp.number, qp.attr.dest_qpn);
+        qp.route = None;
+        if let Some(&peer) = self.qps_by_number.get(&peer_number) {
+            self.qp(peer).route.take_if(|route| route.responder_number == number);
+        }
+    }
+
+    /// A responder listens only to the QP and the port that it is connected to.
     pub(crate) fn find_route(&mut self, id: QpId) -> Option<Route> {
         let number = self.qp(id).attr.dest_qpn;
         let responder = self.find_qp(id, number)?;
@@ -92,7 +106,6 @@ impl SoftHca {
             responder_guest: peer.guest,
             access: peer.attr.access,
             has_read_depth: qp.attr.max_rd_atomic > 0 && peer.attr.max_dest_rd_atomic > 0,
-            is_new: peer.attr.state == QpState::RTR && !peer.established,
             mtu_order: 7 + u32::from(qp.attr.path_mtu.0),
             slid: port::lid(qp.guest),
             sl: qp.attr.address.sl,

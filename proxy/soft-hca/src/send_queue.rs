@@ -110,6 +110,7 @@ impl SoftHca {
     /// Moves a QP to the error state, and flushes it.
     #[cold]
     pub(crate) fn fail(&mut self, id: QpId) {
+        self.forget_routes(id);
         let before = std::mem::replace(&mut self.qp(id).attr.state, QpState::ERROR);
         self.flush_sends(id);
         let qp = self.qps.get_mut(id.index()).expect("the QP exists");

@@ -102,6 +102,7 @@ fn merged(mut current: QpAttr, new: &QpAttr, mask: Mask) -> Result<QpAttr> {
 
 impl SoftHca {
     pub(crate) fn modify(&mut self, id: QpId, new: &QpAttr, mask: Mask) -> Result<()> {
+        self.forget_routes(id);
         let qp = self.qp(id);
         let from = qp.attr.state;
         let to = if mask.contains(Mask::STATE) { new.state } else { from };
@@ -141,6 +142,7 @@ impl SoftHca {
     }
 
     pub(crate) fn reset(&mut self, id: QpId) {
+        self.forget_routes(id);
         self.restart_head(id);
         let qp = self.qp(id);
         (qp.attr, qp.peer_guest, qp.established) = (QpAttr::default(), None, false);

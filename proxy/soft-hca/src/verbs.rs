@@ -145,6 +145,7 @@ impl Device for SoftHca {
             attr: QpAttr::default(),
             peer_guest: None,
             peer_hint: QpId(0),
+            route: None,
             sends: VecDeque::new(),
             head: Default::default(),
             scheduled: false,
