@@ -32,7 +32,8 @@ pub struct Event {
     pub subject: Subject,
 }
 
-/// What [`Device::progress`](crate::Device::progress) adds to. Its events never name a context that has been closed.
+/// What a device has to report. The proxy empties it after each call of
+/// [`Device::progress`](crate::Device::progress). Its events never name a context that has been closed.
 #[derive(Debug, Default)]
 pub struct Progress {
     /// CQs that may hold completions. A CQ must appear at least once after each new completion or

@@ -240,7 +240,7 @@ pub trait Device: Any + Send {
 
     /// Does a bounded slice of work, fairly among guests, and reports. The proxy calls it on every
     /// turn of its loop, so with nothing to do it costs nanoseconds, however many objects exist.
-    fn progress(&mut self, progress: &mut Progress);
+    fn progress(&mut self) -> &mut Progress;
     /// Makes sure that later completions make [`event_source`](Self::event_source) readable. The
     /// proxy calls `progress` once more before it blocks.
     fn prepare_to_sleep(&mut self) {}

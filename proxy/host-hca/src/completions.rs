@@ -1,8 +1,6 @@
 //! Polling. A queue in use is watched; an idle one is armed and left alone.
 
-use univerbs_device::{
-    CqEntry, CqId, Device, Overrun, Progress, QpAttr, QpAttrMask, QpId, QpState,
-};
+use univerbs_device::{CqEntry, CqId, Device, Overrun, QpAttr, QpAttrMask, QpId, QpState};
 
 use crate::HostHca;
 use crate::objects::POLL_BATCH;
@@ -65,7 +63,7 @@ impl HostHca {
         }
         if kept < completions.len() {
             // The proxy takes a short poll to mean that the queue is empty.
-            self.ready.push(self.cqs[id.index()].cookie);
+            self.progress.ready_cqs.push(self.cqs[id.index()].cookie);
         }
         kept
     }
@@ -79,7 +77,7 @@ impl HostHca {
         }
     }
 
-    pub(crate) fn look_at_watched(&mut self, progress: &mut Progress) {
+    pub(crate) fn look_at_watched(&mut self) {
         let count = self.watched.len().min(QUEUES_PER_TURN);
         // A quiet queue must not wait longer for its arming because many others are watched.
         let weight = (self.watched.len() / QUEUES_PER_TURN) as u32 + 1;
@@ -90,15 +88,11 @@ impl HostHca {
             let is_idle = cq.empty_looks > EMPTY_LOOKS_BEFORE_ARMING;
             let is_ready = if is_idle { cq.arm_and_look() } else { cq.look() };
             if is_ready {
-                progress.ready_cqs.push(cq.cookie);
+                self.progress.ready_cqs.push(cq.cookie);
             }
             if cq.watched {
                 self.watched.push_back(id);
             }
-        }
-        if !self.ready.is_empty() || !self.events.is_empty() {
-            progress.ready_cqs.append(&mut self.ready);
-            progress.events.append(&mut self.events);
         }
     }
 
@@ -106,7 +100,7 @@ impl HostHca {
         while let Some(id) = self.watched.pop_front() {
             let cq = &mut self.cqs[id.index()];
             if cq.arm_and_look() {
-                self.ready.push(cq.cookie);
+                self.progress.ready_cqs.push(cq.cookie);
             }
         }
     }

@@ -76,7 +76,7 @@ impl HostHca {
 
     fn queue_cm_event(&mut self, id: CmId, event: QueuedCmEvent) {
         let wake_up = self.id(id).shared.push(event);
-        self.events.extend(wake_up);
+        self.progress.events.extend(wake_up);
     }
 
     /// Moves one event from the channel to its identifier. Returns whether there was one.

@@ -88,7 +88,7 @@ impl HostHca {
         }
 
         // Linux has now destroyed whatever a failed verb had left.
-        self.events.retain(|event| event.context != id);
+        self.progress.events.retain(|event| event.context != id);
         self.watched.retain(|cq| self.cqs[cq.index()].verbs.context != id);
         if let Some(outstanding) = &mut self.outstanding {
             for (index, _) in self.qps.iter().filter(|(_, qp)| qp.verbs.context == id) {

@@ -56,7 +56,7 @@ impl HostHca {
         }
         // With many queues watched, the next turn may not come round to this one.
         if cq.look() {
-            self.ready.push(cq.cookie);
+            self.progress.ready_cqs.push(cq.cookie);
         }
         true
     }
@@ -91,7 +91,7 @@ impl HostHca {
         };
         // SAFETY: each event is acknowledged once.
         unsafe { (self.api.ibv_ack_async_event)(&mut event) };
-        self.events.extend(subject.map(|subject| Event { context: id, kind, subject }));
+        self.progress.events.extend(subject.map(|subject| Event { context: id, kind, subject }));
         true
     }
 
@@ -99,7 +99,7 @@ impl HostHca {
     fn note_overrun(&mut self, id: CqId) -> Option<Subject> {
         let cq = self.cqs.get_mut(id.index()).filter(|cq| !cq.overrun_announced)?;
         (cq.overrun, cq.overrun_announced) = (true, true);
-        self.ready.push(cq.cookie);
+        self.progress.ready_cqs.push(cq.cookie);
         Some(Subject::Cq(cq.cookie))
     }
 }

@@ -42,7 +42,7 @@ use std::os::fd::OwnedFd;
 
 use rustix::event::epoll;
 use slab::Slab;
-use univerbs_device::{Cookie, CqId, DeviceAttr, Errno, Error, Event, Result};
+use univerbs_device::{CqId, DeviceAttr, Errno, Error, Progress, Result};
 
 use crate::connections::Connections;
 use crate::discovery::DeviceList;
@@ -83,8 +83,7 @@ pub struct HostHca {
     connections: Connections,
     /// The CQs that are polled on every turn. All others are armed.
     watched: VecDeque<CqId>,
-    ready: Vec<Cookie>,
-    events: Vec<Event>,
+    progress: Progress,
     events_per_ack: u32,
     /// An epoll set of every context's two event descriptors, and the connection manager's.
     event_source: OwnedFd,
@@ -135,8 +134,7 @@ impl HostHca {
             outstanding: None,
             connections: Connections::default(),
             watched: VecDeque::new(),
-            ready: Vec::new(),
-            events: Vec::new(),
+            progress: Progress::default(),
             events_per_ack: EVENTS_PER_ACK,
             event_source: epoll::create(epoll::CreateFlags::CLOEXEC)
                 .map_err(|error| failed("epoll", error.into()))?,

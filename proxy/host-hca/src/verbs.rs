@@ -120,8 +120,9 @@ impl Device for HostHca {
         self.poll(cq, into)
     }
 
-    fn progress(&mut self, progress: &mut Progress) {
-        self.look_at_watched(progress);
+    fn progress(&mut self) -> &mut Progress {
+        self.look_at_watched();
+        &mut self.progress
     }
 
     fn prepare_to_sleep(&mut self) {

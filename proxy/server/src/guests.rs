@@ -13,7 +13,7 @@ use rustix::event::epoll::EventFlags;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use slab::Slab;
-use univerbs_device::Progress;
+use univerbs_device::Event;
 
 use crate::context::ObjectPath;
 use crate::control;
@@ -32,7 +32,6 @@ pub(crate) struct Guests {
     pub attached: Slab<Attached>,
     /// The serial number of the next guest.
     pub next_serial: u64,
-    progress: Progress,
     violations: Vec<(usize, Violation)>,
 }
 
@@ -44,8 +43,8 @@ pub(crate) struct Attached {
 
 impl Guests {
     pub fn new(host: Host) -> Self {
-        let (attached, progress, violations) = Default::default();
-        Self { host, attached, next_serial: 1, progress, violations }
+        let (attached, violations) = Default::default();
+        Self { host, attached, next_serial: 1, violations }
     }
 
     #[inline(always)]
@@ -86,26 +85,28 @@ impl Guests {
 
     #[inline(always)]
     fn let_the_device_work(&mut self) -> bool {
-        self.host.device.progress(&mut self.progress);
-        while let Some(path) = self.progress.ready_cqs.pop().map(ObjectPath::from) {
-            if let Some(guest) = self.get_mut(path.guest) {
+        let (progress, attached) = (self.host.device.progress(), &mut self.attached);
+        while let Some(path) = progress.ready_cqs.pop().map(ObjectPath::from) {
+            if let Some(Attached { guest, .. }) = attached.get_mut(path.guest as usize) {
                 guest.mark_ready(path);
             }
         }
-        while let Some(touched) = self.progress.touched_guests.pop() {
-            if let Some(guest) = self.get_mut(touched.0) {
+        while let Some(touched) = progress.touched_guests.pop() {
+            if let Some(Attached { guest, .. }) = attached.get_mut(touched.0 as usize) {
                 guest.note(Activity::MEMORY);
             }
         }
-        if !self.progress.events.is_empty() {
-            self.deliver_events();
+        let busy = std::mem::take(&mut progress.busy);
+        if !progress.events.is_empty() {
+            let events = std::mem::take(&mut progress.events);
+            self.deliver(events);
         }
-        std::mem::take(&mut self.progress.busy)
+        busy
     }
 
     #[cold]
-    fn deliver_events(&mut self) {
-        for event in std::mem::take(&mut self.progress.events) {
+    fn deliver(&mut self, events: Vec<Event>) {
+        for event in events {
             self.iter_mut().any(|guest| guest.deliver(event));
         }
     }

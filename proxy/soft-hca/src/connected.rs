@@ -47,7 +47,7 @@ impl SoftHca {
         let responder = self.qp(route.responder);
         if responder.attr.state == QpState::RTR && !replace(&mut responder.established, true) {
             let event = responder.event(EventKind::COMMUNICATION_ESTABLISHED);
-            self.completions.events.push(event);
+            self.completions.progress.events.push(event);
         }
         match self.transfer(&route, work) {
             Ok(()) if work.chunk.end < work.length => Attempt::Unfinished(work.chunk.end),
@@ -120,7 +120,8 @@ impl SoftHca {
         let mut receive = None;
         if work.request.opcode == Opcode::WRITE_WITH_IMMEDIATE && work.chunk.end == work.length {
             let responder = self.qps.get_mut(route.responder.index()).ok_or(Fault::Unanswered)?;
-            let taken = responder.take_receive(&mut self.srqs, &mut self.completions.events);
+            let taken =
+                responder.take_receive(&mut self.srqs, &mut self.completions.progress.events);
             receive = Some(taken.ok_or(Fault::NoReceive)?.id);
         }
         copy(&from, to.as_slice(), work.chunk.clone(), 0);
@@ -184,7 +185,7 @@ impl SoftHca {
         self.keys.gather(route.local_pd, work.data, &mut from).ok_or(LOCAL_PROTECTION)?;
         let responder = self.qps.get_mut(route.responder.index()).ok_or(Fault::Unanswered)?;
         let receive = responder
-            .take_receive(&mut self.srqs, &mut self.completions.events)
+            .take_receive(&mut self.srqs, &mut self.completions.progress.events)
             .ok_or(Fault::NoReceive)?;
         let invalidates = work.request.opcode == Opcode::SEND_WITH_INVALIDATE;
         let outcome = if Data::Registered(&receive.sges).length() < work.length as u64 {
@@ -257,11 +258,11 @@ impl SoftHca {
                 return Attempt::NotReady(qp.attr.min_rnr_timer);
             }
             Fault::InvalidRequest => {
-                self.completions.events.push(qp.event(EventKind::QP_REQUEST_ERROR));
+                self.completions.progress.events.push(qp.event(EventKind::QP_REQUEST_ERROR));
                 WcStatus::REMOTE_INVALID_REQUEST
             }
             Fault::Access => {
-                self.completions.events.push(qp.event(EventKind::QP_ACCESS_ERROR));
+                self.completions.progress.events.push(qp.event(EventKind::QP_ACCESS_ERROR));
                 WcStatus::REMOTE_ACCESS_ERROR
             }
         };

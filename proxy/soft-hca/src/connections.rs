@@ -48,7 +48,7 @@ impl SoftHca {
     /// Runs `change`, and passes on the wake-ups for the events that it has queued.
     fn change_connections<T>(&mut self, change: impl FnOnce(&mut Connections) -> T) -> T {
         let outcome = change(&mut self.connections);
-        self.completions.events.append(&mut self.connections.wake_ups);
+        self.completions.progress.events.append(&mut self.connections.wake_ups);
         outcome
     }
 }

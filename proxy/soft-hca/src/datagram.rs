@@ -84,7 +84,8 @@ impl SoftHca {
         if !listens || qp.attr.qkey != datagram.qkey || qp.attr.pkey_index != datagram.pkey_index {
             return;
         }
-        let Some(receive) = qp.take_receive(&mut self.srqs, &mut self.completions.events) else {
+        let Some(receive) = qp.take_receive(&mut self.srqs, &mut self.completions.progress.events)
+        else {
             return;
         };
 

@@ -140,7 +140,7 @@ impl<'a> Ends<'a> {
         length: usize,
         opcode: WcOpcode,
     ) -> Option<usize> {
-        let id = self.responder.take_receive(self.srqs, &mut self.completions.events)?.id;
+        let id = self.responder.take_receive(self.srqs, &mut self.completions.progress.events)?.id;
         let wc = self.route.receive_completion(request, id, length, opcode);
         self.completions.push(self.responder.init.recv_cq, wc);
         Some(length)

@@ -55,5 +55,4 @@ pub struct SoftHca {
     qps_by_number: HashMap<u32, QpId>,
     last_qp_number: u32,
     groups: Groups,
-    touched_guests: Vec<GuestId>,
 }

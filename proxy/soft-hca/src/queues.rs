@@ -7,8 +7,8 @@ use slab::Slab;
 use smallvec::SmallVec;
 use univerbs_device::{
     ContextId, Cookie, CqEntry, CqId, Data, Errno, Event, EventKind, GuestId, PdId, PostRefusal,
-    Posted, QpAttr, QpId, QpInit, QpState, ReceiveList, SendFlags, SendRequest, Sge, Subject,
-    WcOpcode, WcStatus, WorkCompletion,
+    Posted, Progress, QpAttr, QpId, QpInit, QpState, ReceiveList, SendFlags, SendRequest, Sge,
+    Subject, WcOpcode, WcStatus, WorkCompletion,
 };
 
 use crate::round_robin::RoundRobin;
@@ -205,8 +205,7 @@ pub struct Cq {
 #[derive(Default)]
 pub struct Completions {
     pub cqs: Slab<Cq>,
-    pub ready: Vec<Cookie>,
-    pub events: Vec<Event>,
+    pub progress: Progress,
     /// The numbers of QPs that must fail at the next turn, mostly because their CQ has overrun.
     pub qps_to_fail: Vec<u32>,
 }
@@ -220,7 +219,7 @@ impl Completions {
         }
         // The proxy polls until a queue is empty, so it knows about one that is not.
         if queue.entries.is_empty() {
-            self.ready.push(queue.cookie);
+            self.progress.ready_cqs.push(queue.cookie);
         }
         queue.entries.push_back(CqEntry::new(&wc));
     }
@@ -229,8 +228,8 @@ impl Completions {
     fn overrun(&mut self, cq: CqId, qp_number: u32) {
         let Cq { context, cookie, ref mut overrun, .. } = self.cqs[cq.index()];
         if !std::mem::replace(overrun, true) {
-            self.ready.push(cookie);
-            self.events.push(Event {
+            self.progress.ready_cqs.push(cookie);
+            self.progress.events.push(Event {
                 context,
                 kind: EventKind::CQ_ERROR,
                 subject: Subject::Cq(cookie),

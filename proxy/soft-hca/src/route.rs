@@ -126,8 +126,8 @@ impl SoftHca {
     /// Notes that `guest` may be asleep for the memory that has just changed.
     #[inline(always)]
     pub(crate) fn note_touched(&mut self, guest: GuestId) {
-        if self.touched_guests.last() != Some(&guest) {
-            self.touched_guests.push(guest);
+        if self.completions.progress.touched_guests.last() != Some(&guest) {
+            self.completions.progress.touched_guests.push(guest);
         }
     }
 }

@@ -118,7 +118,7 @@ impl SoftHca {
             self.completions.push(qp.init.recv_cq, qp.received(receive.id, WcStatus::FLUSHED));
         }
         if before != QpState::ERROR && qp.init.srq.is_some() {
-            self.completions.events.push(qp.event(EventKind::QP_LAST_WQE_REACHED));
+            self.completions.progress.events.push(qp.event(EventKind::QP_LAST_WQE_REACHED));
         }
     }
 
@@ -205,7 +205,20 @@ impl SoftHca {
             self.qp(id).scheduled = false;
             self.schedule(id);
         }
+        self.fail_doomed_qps();
         expired || turns > 0
+    }
+
+    fn fail_doomed_qps(&mut self) {
+        while let Some(number) = self.completions.qps_to_fail.pop() {
+            if let Some(&id) = self.qps_by_number.get(&number)
+                && !matches!(self.qp(id).attr.state, QpState::RESET | QpState::ERROR)
+            {
+                let event = self.qp(id).event(EventKind::QP_FATAL);
+                self.completions.progress.events.push(event);
+                self.fail(id);
+            }
+        }
     }
 
     fn expire_timers(&mut self) -> bool {

@@ -136,7 +136,7 @@ impl SoftHca {
             qp.attr.sq_draining = 0;
             if std::mem::take(&mut qp.attr.notify_sq_drained) != 0 {
                 let event = qp.event(EventKind::SQ_DRAINED);
-                self.completions.events.push(event);
+                self.completions.progress.events.push(event);
             }
         }
     }

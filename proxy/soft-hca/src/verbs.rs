@@ -46,7 +46,7 @@ impl Device for SoftHca {
 
     fn close(&mut self, context: ContextId) {
         self.contexts.remove(context.index());
-        self.completions.events.retain(|event| event.context != context);
+        self.completions.progress.events.retain(|event| event.context != context);
     }
 
     fn query_port(&mut self, context: ContextId, _: u8) -> Result<PortAttr> {
@@ -266,33 +266,14 @@ impl Device for SoftHca {
         Ok(into.len())
     }
 
-    fn progress(&mut self, progress: &mut Progress) {
-        if !self.scheduler.is_idle() {
-            progress.busy |= self.run_queued();
+    fn progress(&mut self) -> &mut Progress {
+        if !self.scheduler.is_idle() || !self.completions.qps_to_fail.is_empty() {
+            self.completions.progress.busy |= self.run_queued();
         }
-        while let Some(number) = self.completions.qps_to_fail.pop() {
-            if let Some(&id) = self.qps_by_number.get(&number)
-                && !matches!(self.qp(id).attr.state, QpState::RESET | QpState::ERROR)
-            {
-                progress.events.push(self.qp(id).event(EventKind::QP_FATAL));
-                self.fail(id);
-            }
-        }
-        hand_over(&mut self.completions.ready, &mut progress.ready_cqs);
-        hand_over(&mut self.touched_guests, &mut progress.touched_guests);
-        hand_over(&mut self.completions.events, &mut progress.events);
+        &mut self.completions.progress
     }
 
     fn next_timer(&self) -> Option<Duration> {
         self.scheduler.next_timer()
-    }
-}
-
-#[inline(always)]
-fn hand_over<T>(from: &mut Vec<T>, to: &mut Vec<T>) {
-    match () {
-        () if from.is_empty() => {}
-        () if to.is_empty() => std::mem::swap(from, to),
-        () => to.append(from),
     }
 }

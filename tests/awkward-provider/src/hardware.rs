@@ -159,7 +159,6 @@ pub struct Hardware {
     /// Whether the thread knows that a retry is due.
     timer: bool,
     last_cookie: u32,
-    progress: Progress,
 }
 
 // SAFETY: the objects behind its pointers are used only while it is locked.
@@ -239,16 +238,15 @@ impl Hardware {
         if self.removed {
             return false;
         }
-        let mut progress = std::mem::take(&mut self.progress);
-        self.soft.progress(&mut progress);
+        let progress = self.soft.progress();
         progress.touched_guests.clear();
         for cookie in progress.ready_cqs.drain(..) {
             // SAFETY: `queues` holds live objects, and soft0 reports only a CQ's cookie here.
             self.queues.get(&cookie).inspect(|cq| unsafe { notify(cq.cast()) });
         }
-        progress.events.drain(..).for_each(|event| self.raise(event));
-        let busy = std::mem::take(&mut progress.busy);
-        self.progress = progress;
+        let (events, busy) =
+            (std::mem::take(&mut progress.events), std::mem::take(&mut progress.busy));
+        events.into_iter().for_each(|event| self.raise(event));
         busy
     }
 

@@ -218,7 +218,7 @@ impl Device for Spied {
         fn destroy_srq(srq: SrqId) -> Result<()>;
         fn destroy_ah(ah: AhId) -> Result<()>;
         fn poll_cq(cq: CqId, into: &mut [CqEntry]) -> std::result::Result<usize, Overrun>;
-        fn progress(progress: &mut Progress);
+        fn progress() -> &mut Progress;
     }
 
     fn post_send(&mut self, qp: QpId, list: &SendList) -> Posted {
