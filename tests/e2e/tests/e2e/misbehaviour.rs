@@ -67,15 +67,13 @@ fn break_the_rings(socket: &str) {
 
     // The proxy looks at the consumer's index when a lap of the ring is full.
     let rogue = Rogue::new(socket);
-    let outcome = (0..1100).try_for_each(|_| {
-        rogue.context.completion_memory.control.line(0)[0].store(1 << 40, SeqCst);
+    rogue.context.completion_memory.control.line(0)[0].store(1 << 40, SeqCst);
+    let outcome = (0..1100).try_for_each(|count| {
         rogue.context.stage(rogue.write(), rogue.context.sge(1));
         rogue.context.ring.publish();
         rogue.guest.ring_doorbell();
-        rogue
-            .guest
-            .wait(|| rogue.context.completions.take())
-            .map(|_| rogue.context.completion_memory.control.line(0)[0].store(1 << 40, SeqCst))
+        // Taking the completion would store a good index.
+        rogue.guest.wait(|| rogue.context.completions.peek(count)).map(drop)
     });
     assert_detached(outcome, "BadIndex");
 

@@ -156,10 +156,15 @@ on_both_devices! {
     fn guests_killed_at_random_moments_leave_nothing(device) {
         let (service, mut dice) = (Service::start(&format!("-d {device}")), fastrand::Rng::with_seed(8));
         let before = service.holdings();
-        let (kills, longest) = if device == "soft0" { (180, 60) } else { (20, 1500) };
+        let (kills, longest) = if device == "soft0" { (180, 60) } else { (20, 700) };
         for kill in 0..kills {
             let (guest, longest) = if device == "soft0" && kill % 6 == 0 { ("qemu", 300) } else { ("process", longest) };
-            let _killed = start!("run @verbs-probe --guest {guest} --proxy {} -- churn", service.socket);
+            let attached = || service.process.stderr().matches("\"attached\"").count();
+            let (earlier, _killed) = (attached(), start!("run @verbs-probe --guest {guest} --proxy {} -- churn", service.socket));
+            // However slow the machine, half of them get as far as the device.
+            if kill % 2 == 1 {
+                eventually("it has attached", || attached() > earlier);
+            }
             thread::sleep(Duration::from_micros(dice.u64(..longest * 1000)));
         }
         assert_eq!(service.holdings(), before);
