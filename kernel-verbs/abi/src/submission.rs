@@ -106,13 +106,18 @@ fn slots_of_long_request(beyond: usize) -> u64 {
     2 + (beyond / (LINE_WORDS - 1)) as u64
 }
 
+/// How many slots the guest claims ahead. The proxy's prefetcher would take those further on back.
+const CLAIMED_SLOTS: u64 = 16;
 const NONE_STAGED: u64 = u64::MAX;
 
 /// The guest's end.
 pub struct Producer<M: Lines> {
     memory: RingMemory<M>,
     position: Cell<u64>,
+    /// The slots before this position were free at the last look.
     room_ends: Cell<u64>,
+    /// Those before this one are also claimed.
+    claim_ends: Cell<u64>,
     /// The position and the first word of the oldest request that is staged but not published. The
     /// proxy cannot get past that slot until the word is stored, so one store publishes a whole list.
     first_staged: (Cell<u64>, Cell<u64>),
@@ -121,19 +126,35 @@ pub struct Producer<M: Lines> {
 impl<M: Lines> Producer<M> {
     /// Starts on zeroed `memory`.
     pub fn new(memory: RingMemory<M>) -> Self {
-        let (position, room_ends) = (Cell::new(0), Cell::new(memory.slots.count()));
-        Self { memory, position, room_ends, first_staged: (NONE_STAGED.into(), 0.into()) }
+        let [position, room_ends, claim_ends] = [0, memory.slots.count(), 0].map(Cell::new);
+        let first_staged = (NONE_STAGED.into(), 0.into());
+        Self { memory, position, room_ends, claim_ends, first_staged }
     }
 
     /// Whether `slots` more are free.
     #[inline(always)]
     pub fn has_room(&self, slots: u64) -> bool {
         let end = self.position.get() + slots;
-        end <= self.room_ends.get() || {
-            core::hint::cold_path();
-            self.room_ends.set(self.memory.consumed() + self.memory.slots.count());
-            end <= self.room_ends.get()
+        end <= self.claim_ends.get() || self.claim(end)
+    }
+
+    /// Claims the slots before `end`, and some more. Returns false if they are not all free.
+    ///
+    /// The proxy has read each slot on the last lap, so the first store to it must wait until it has
+    /// left the proxy's cache. Stores in a row wait side by side, where posts would wait one by one.
+    /// A prefetch in their place gains nothing on AMD's processors.
+    #[cold]
+    #[inline(never)]
+    fn claim(&self, end: u64) -> bool {
+        let (slots, wanted) = (self.memory.slots, end + CLAIMED_SLOTS);
+        if wanted > self.room_ends.get() {
+            self.room_ends.set(self.memory.consumed() + slots.count());
         }
+        let claim_ends = wanted.min(self.room_ends.get());
+        for position in self.claim_ends.replace(claim_ends)..claim_ends {
+            slots.line(position)[1].store(0, Relaxed);
+        }
+        end <= claim_ends
     }
 
     /// Whether the proxy has passed every request before `position` to the device.
