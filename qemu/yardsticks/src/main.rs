@@ -14,6 +14,7 @@ mod sheet;
 mod speed;
 mod spinning;
 mod statistics;
+mod steady;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -68,6 +69,9 @@ struct Flags {
     /// Measure only this kind of guest, in the sections that have both. QEMU runs under TCG
     #[arg(long, value_enum)]
     guest: Option<Guest>,
+    /// Measure small messages only while the floor is about this many µs [default: its usual value]
+    #[arg(long, value_name = "MICROSECONDS")]
+    floor: Option<f64>,
     /// What to measure. The last two run in the lab [default: from latency to overheads]
     #[arg(value_name = "SECTION", value_parser = section_names())]
     sections: Vec<String>,
@@ -102,7 +106,8 @@ fn main() {
 
 fn measure(sections: &[&Section], flags: &Flags) {
     let guests = flags.guest.as_ref().map_or(Guest::value_variants(), std::slice::from_ref);
-    let mut sheets: Vec<_> = sections.iter().map(|_| Sheet::new(guests)).collect();
+    let floor = flags.floor.unwrap_or_else(steady::usual_floor);
+    let mut sheets: Vec<_> = sections.iter().map(|_| Sheet::new(guests, floor)).collect();
     let began = Instant::now();
     for round in 1..=flags.rounds.unwrap_or(DEFAULT_ROUNDS).into() {
         for (section, sheet) in sections.iter().zip(&mut sheets) {
@@ -113,9 +118,8 @@ fn measure(sections: &[&Section], flags: &Flags) {
             break;
         }
     }
-    let floors: Vec<_> = sheets.iter().flat_map(|sheet| &sheet.floors).copied().collect();
     for (section, sheet) in sections.iter().zip(&sheets) {
         println!("\n### {}", section.name);
-        sheet.print(&floors);
+        sheet.print();
     }
 }

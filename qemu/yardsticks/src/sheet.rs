@@ -1,8 +1,8 @@
 //! The samples of one section by name, and the tables that are made of them.
 
-use crate::bare::probe_floor;
 use crate::machine::Guest;
-use crate::statistics::{Sample, median, outside_dips};
+use crate::statistics::{median, three_digits};
+use crate::steady;
 
 /// What a ratio is to be.
 #[derive(Clone, Copy)]
@@ -14,7 +14,8 @@ pub enum Target {
 
 struct Row {
     name: String,
-    samples: Vec<Sample>,
+    /// NaN stands for a measurement that could not be taken.
+    samples: Vec<f64>,
     /// Only a ratio has one.
     target: Option<Target>,
 }
@@ -23,56 +24,47 @@ struct Row {
 pub struct Sheet {
     /// The kinds of guest to measure.
     pub guests: Vec<Guest>,
-    /// Every reading of the floor.
-    pub floors: Vec<f64>,
+    /// The floor at which small messages are measured, in µs.
+    floor: f64,
     rows: Vec<Row>,
 }
 
 impl Sheet {
-    pub fn new(guests: &[Guest]) -> Self {
-        Self { guests: guests.into(), floors: Vec::new(), rows: Vec::new() }
+    pub fn new(guests: &[Guest], floor: f64) -> Self {
+        Self { guests: guests.into(), floor, rows: Vec::new() }
     }
 
-    /// Takes a measurement between two readings of the floor.
-    pub fn sample(&mut self, measure: impl FnOnce() -> f64) -> Sample {
-        let (before, value, after) = (probe_floor(), measure(), probe_floor());
-        self.floors.extend([before, after]);
-        Sample { value, lowest_floor: before.min(after) }
-    }
-
-    /// As [`sample`](Self::sample), and notes the measurement under `name`.
-    pub fn measure(&mut self, name: &str, measure: impl FnOnce() -> f64) -> Sample {
-        let sample = self.sample(measure);
-        self.figure(name, sample)
+    /// Takes a measurement that depends on the floor, and notes it under `name`.
+    pub fn measure(&mut self, name: &str, measure: impl FnMut() -> f64) -> f64 {
+        self.figure(name, steady::at_floor(self.floor, measure))
     }
 
     /// Notes a measurement, and hands it on.
-    pub fn figure(&mut self, name: &str, sample: impl Into<Sample>) -> Sample {
-        let sample = sample.into();
+    pub fn figure(&mut self, name: &str, sample: f64) -> f64 {
         self.add(name, sample, None);
         sample
     }
 
     /// Notes the ratio of two measurements of this round.
-    pub fn ratio(&mut self, name: &str, sample: impl Into<Sample>, target: Target) {
-        self.add(name, sample.into(), Some(target));
+    pub fn ratio(&mut self, name: &str, sample: f64, target: Target) {
+        self.add(name, sample, Some(target));
     }
 
-    fn add(&mut self, name: &str, sample: Sample, target: Option<Target>) {
+    fn add(&mut self, name: &str, sample: f64, target: Option<Target>) {
         match self.rows.iter_mut().find(|row| row.name == name) {
             Some(row) => row.samples.push(sample),
             None => self.rows.push(Row { name: name.into(), samples: vec![sample], target }),
         }
     }
 
-    /// Prints Markdown tables. `floors` are the readings of the whole run.
-    pub fn print(&self, floors: &[f64]) {
+    /// Prints Markdown tables.
+    pub fn print(&self) {
         for (heading, ratios) in [
             ("| ratio | median | range | counted | target | |\n|---|---|---|---|---|---|", true),
             ("| figure | median | range | counted |\n|---|---|---|---|", false),
         ] {
             let rows = self.rows.iter().filter(|row| row.target.is_some() == ratios);
-            let lines: String = rows.map(|row| row.line(floors)).collect();
+            let lines: String = rows.map(Row::line).collect();
             if !lines.is_empty() {
                 print!("\n{heading}\n{lines}");
             }
@@ -81,8 +73,9 @@ impl Sheet {
 }
 
 impl Row {
-    fn line(&self, floors: &[f64]) -> String {
-        let (name, values) = (&self.name, outside_dips(&self.samples, floors));
+    fn line(&self) -> String {
+        let name = &self.name;
+        let values: Vec<_> = self.samples.iter().copied().filter(|value| !value.is_nan()).collect();
         let counted = format!("{} of {}", values.len(), self.samples.len());
         if values.is_empty() {
             return format!("| {name} | | | {counted} |\n");
@@ -100,6 +93,14 @@ impl Row {
     }
 }
 
-fn three_digits(value: f64) -> String {
-    format!("{value:.*}", (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize)
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ratio_is_judged_without_the_rounds_that_lack_a_measurement() {
+        let samples = vec![1.0, 9.0 / f64::NAN, 4.0, 3.0];
+        let row = Row { name: "a".into(), samples, target: Some(Target::AtMost(2.5)) };
+        assert_eq!(row.line(), "| a | 3.00 | 1.00 to 4.00 | 3 of 4 | ≤ 2.5 | **missed** |\n");
+    }
 }

@@ -11,14 +11,13 @@ use crate::machine::Mode;
 use crate::programs::{Row, message_rate, typical, ucx};
 use crate::sheet::Sheet;
 use crate::sheet::Target::{self, AtLeast, AtMost};
-use crate::statistics::Sample;
 use crate::{bare, ring};
 
-fn floor(sheet: &mut Sheet) -> Sample {
+fn floor(sheet: &mut Sheet) -> f64 {
     sheet.measure("the floor, µs", bare::floor)
 }
 
-fn ucx_rate(sheet: &mut Sheet, test: &str) -> Sample {
+fn ucx_rate(sheet: &mut Sheet, test: &str) -> f64 {
     sheet.measure(&format!("UCX `{test}`, M/s"), || ucx(test, 2, 3_000_000).mpps)
 }
 
@@ -54,7 +53,7 @@ pub fn latency(sheet: &mut Sheet) {
             if let Some((test, theirs)) = rival {
                 sheet.ratio(&format!("{name} / UCX `{test}`"), ours / theirs, Target::None);
             }
-            sheet.ratio(&format!("{name}, p99 / typical"), Sample::from(p99) / ours, AtMost(3.0));
+            sheet.ratio(&format!("{name}, p99 / typical"), p99 / ours, AtMost(3.0));
         }
     }
 }
@@ -71,10 +70,9 @@ pub fn rate(sheet: &mut Sheet) {
             let name = format!("{guest}: the bare ring's {verb}s");
             (sheet.measure(&format!("{name}, M/s"), || ring::rate(guest, mode)), name)
         };
-        let compare =
-            |sheet: &mut Sheet, (ours, name): &(Sample, String), (test, theirs), target| {
-                sheet.ratio(&format!("{name} / UCX `{test}`"), *ours / theirs, target);
-            };
+        let compare = |sheet: &mut Sheet, (ours, name): &(f64, String), (test, theirs), target| {
+            sheet.ratio(&format!("{name} / UCX `{test}`"), *ours / theirs, target);
+        };
 
         let writes = [
             ours(sheet, "write", messages(guest)),
@@ -124,11 +122,10 @@ pub fn host_hca(sheet: &mut Sheet) {
 
 pub fn bandwidth(sheet: &mut Sheet) {
     let [put, tag] = ["ucp_put_bw", "tag_bw"].map(|test| {
-        let measure = || ucx(test, 2 << 20, 600).mib_per_second;
-        (test, sheet.measure(&format!("UCX `{test}`, MiB/s"), measure))
+        let theirs = ucx(test, 2 << 20, 600).mib_per_second;
+        (test, sheet.figure(&format!("UCX `{test}`, MiB/s"), theirs))
     });
     for guest in sheet.guests.clone() {
-        let memcpy = sheet.measure("`memcpy`, MiB/s", bare::memcpy);
         for (line, rival) in [
             ("write", Some(put)),
             ("read", None),
@@ -137,9 +134,9 @@ pub fn bandwidth(sheet: &mut Sheet) {
             ("send --guests 2", None),
         ] {
             let name = format!("{guest}: `bw {line}`");
-            let ours = sheet.measure(&format!("{name}, MiB/s"), || {
-                Row::of(guest, &format!("bw {line} -s 2M -n 1500")).get("bw_avg_mib_s")
-            });
+            let memcpy = sheet.figure("`memcpy`, MiB/s", bare::memcpy());
+            let ours = Row::of(guest, &format!("bw {line} -s 2M -n 1500")).get("bw_avg_mib_s");
+            sheet.figure(&format!("{name}, MiB/s"), ours);
             sheet.ratio(&format!("{name} / `memcpy`"), ours / memcpy, AtLeast(0.95));
             if let Some((test, theirs)) = rival {
                 sheet.ratio(&format!("{name} / UCX `{test}`"), ours / theirs, Target::None);
