@@ -76,10 +76,10 @@ pub fn empty_image() -> f64 {
     began.elapsed().as_secs_f64() * 1e3
 }
 
-/// 2 MiB from one shared mapping to another, in MiB/s.
-pub fn memcpy() -> f64 {
+/// 2 MiB from one shared mapping to another, in MiB/s. It is a mean, as the benchmarks' figure is.
+pub fn memcpy(copies: u32) -> f64 {
     const BYTES: usize = 2 << 20;
     let [from, mut to] = [(); 2].map(|()| Shared::new(BYTES));
     from.file.write_all_at(&vec![1; BYTES], 0).unwrap();
-    2e6 / microseconds(MEASURING_TIME, 10, || to.copy_from(&from))
+    2e6 / microseconds(Duration::ZERO, copies, || to.copy_from(&from))
 }

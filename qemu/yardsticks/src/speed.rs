@@ -121,8 +121,9 @@ pub fn host_hca(sheet: &mut Sheet) {
 }
 
 pub fn bandwidth(sheet: &mut Sheet) {
+    const COPIES: u32 = 5000;
     let [put, tag] = ["ucp_put_bw", "tag_bw"].map(|test| {
-        let theirs = ucx(test, 2 << 20, 600).mib_per_second;
+        let theirs = ucx(test, 2 << 20, COPIES).mib_per_second;
         (test, sheet.figure(&format!("UCX `{test}`, MiB/s"), theirs))
     });
     for guest in sheet.guests.clone() {
@@ -134,8 +135,8 @@ pub fn bandwidth(sheet: &mut Sheet) {
             ("send --guests 2", None),
         ] {
             let name = format!("{guest}: `bw {line}`");
-            let memcpy = sheet.figure("`memcpy`, MiB/s", bare::memcpy());
-            let ours = Row::of(guest, &format!("bw {line} -s 2M -n 1500")).get("bw_avg_mib_s");
+            let memcpy = sheet.figure("`memcpy`, MiB/s", bare::memcpy(COPIES));
+            let ours = Row::of(guest, &format!("bw {line} -s 2M -n {COPIES}")).get("bw_avg_mib_s");
             sheet.figure(&format!("{name}, MiB/s"), ours);
             sheet.ratio(&format!("{name} / `memcpy`"), ours / memcpy, AtLeast(0.95));
             if let Some((test, theirs)) = rival {
