@@ -64,8 +64,11 @@ pub(crate) fn main_stack_guard() -> Range<u64> {
 }
 
 /// The main thread's own storage. It is needed before there is a heap, so it lies in front.
+///
+/// Every post reads both this and the mailbox. A page is skipped, because two pages at multiples of
+/// 2 MiB would evict each other from TCG's TLB.
 pub(crate) fn main_tls() -> *mut u8 {
-    ram(after_image().heap)
+    ram(after_image().heap + PAGE_BYTES as u64)
 }
 
 pub(crate) fn heap() -> Range<usize> {
