@@ -193,6 +193,7 @@ impl Endpoint {
             }};
         }
         match (self.srq.as_ref().filter(|_| !S::IS_BASIC), qp) {
+            (None, AnyQp::Rc(qp)) if offsets.size_hint().1 == Some(1) => each!(qp),
             (None, AnyQp::Rc(qp)) => each!(qp.batch()),
             _ if S::IS_BASIC => unreachable!("a basic run is on RC"),
             (Some(srq), _) => each!(srq),
