@@ -253,8 +253,9 @@ impl<'a> BandwidthLoop<'a> {
             (self.progress[index], self.format.specialised::<S>(), self.end);
         let (stride, cycle, last, moderation) =
             (self.stride, self.cycle, self.round.end, self.settings.cq_moderation);
-        let (before, count, alone) =
-            (progress.posted, self.next_list(&progress), S::IS_BASIC && self.ready.len() == 1);
+        // A QP is ready only while it has room for a list.
+        let count = if S::POSTS_SINGLY { 1 } else { self.next_list(&progress) };
+        let (before, alone) = (progress.posted, S::IS_BASIC && self.ready.len() == 1);
         if !S::IS_BASIC
             && self
                 .limiter
@@ -352,6 +353,8 @@ impl<'a> BandwidthLoop<'a> {
 }
 
 impl TrafficLoop for BandwidthLoop<'_> {
+    const HAS_LISTS: bool = true;
+
     #[inline(always)]
     fn step<S: Specialisation>(&mut self) -> Result<bool> {
         let (mut stepped, format) = (false, self.format.specialised::<S>());

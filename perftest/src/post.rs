@@ -63,6 +63,8 @@ pub trait Specialisation {
     const FIXED: Option<(Verb, bool)>;
     /// Whether the loop may leave out what those runs never do.
     const IS_BASIC: bool = Self::FIXED.is_some();
+    /// Whether the loop is only for runs without `--post_list`.
+    const POSTS_SINGLY: bool = false;
 }
 
 /// The loop for any settings.
@@ -72,10 +74,13 @@ impl Specialisation for General {
     const FIXED: Option<(Verb, bool)> = None;
 }
 
-/// The loop for one verb, inline or not, in a basic run.
-pub(crate) enum Specialised<const VERB: u8, const INLINE: bool> {}
+/// The loop for one verb, inline or not, with lists or without, in a basic run.
+pub(crate) enum Specialised<const VERB: u8, const INLINE: bool, const LISTS: bool> {}
 
-impl<const VERB: u8, const INLINE: bool> Specialisation for Specialised<VERB, INLINE> {
+impl<const VERB: u8, const INLINE: bool, const LISTS: bool> Specialisation
+    for Specialised<VERB, INLINE, LISTS>
+{
+    const POSTS_SINGLY: bool = !LISTS;
     const FIXED: Option<(Verb, bool)> =
         Some(([Verb::Send, Verb::Write, Verb::Read, Verb::Atomic][VERB as usize], INLINE));
 }
@@ -107,7 +112,7 @@ impl BenchQp {
     ) -> Result<(), Refused> {
         macro_rules! each {
             ($qp:ident, |$message:ident| $request:expr) => {{
-                if count == 1 {
+                if S::POSTS_SINGLY || !S::IS_BASIC && count == 1 {
                     let $message = next();
                     return $qp.post($request.id($message.id).signalled($message.signalled));
                 }

@@ -30,6 +30,9 @@ const IDLE_ROUNDS: u32 = 24;
 
 /// The traffic of one end.
 pub trait TrafficLoop {
+    /// Whether it heeds `--post_list`.
+    const HAS_LISTS: bool = false;
+
     /// Posts and polls without waiting. Returns whether it made any progress.
     fn step<S: Specialisation>(&mut self) -> Result<bool>;
     /// The format of its messages.
@@ -239,14 +242,23 @@ impl<'a, 'b> Run<'a, 'b> {
 type Burst<T> = fn(&mut [T]) -> Option<Result<()>>;
 
 fn burst_for<T: TrafficLoop>(settings: &Settings, format: MessageFormat) -> Burst<T> {
+    if !settings.is_basic() {
+        burst::<T, General>
+    } else if T::HAS_LISTS && settings.post_list > 1 {
+        basic_burst::<T, true>(format)
+    } else {
+        basic_burst::<T, false>(format)
+    }
+}
+
+fn basic_burst<T: TrafficLoop, const LISTS: bool>(format: MessageFormat) -> Burst<T> {
     match (format.verb, format.inline) {
-        _ if !settings.is_basic() => burst::<T, General>,
-        (Verb::Send, true) => burst::<T, Specialised<{ Verb::Send as u8 }, true>>,
-        (Verb::Send, false) => burst::<T, Specialised<{ Verb::Send as u8 }, false>>,
-        (Verb::Write, true) => burst::<T, Specialised<{ Verb::Write as u8 }, true>>,
-        (Verb::Write, false) => burst::<T, Specialised<{ Verb::Write as u8 }, false>>,
-        (Verb::Read, _) => burst::<T, Specialised<{ Verb::Read as u8 }, false>>,
-        (Verb::Atomic, _) => burst::<T, Specialised<{ Verb::Atomic as u8 }, false>>,
+        (Verb::Send, true) => burst::<T, Specialised<{ Verb::Send as u8 }, true, LISTS>>,
+        (Verb::Send, false) => burst::<T, Specialised<{ Verb::Send as u8 }, false, LISTS>>,
+        (Verb::Write, true) => burst::<T, Specialised<{ Verb::Write as u8 }, true, LISTS>>,
+        (Verb::Write, false) => burst::<T, Specialised<{ Verb::Write as u8 }, false, LISTS>>,
+        (Verb::Read, _) => burst::<T, Specialised<{ Verb::Read as u8 }, false, LISTS>>,
+        (Verb::Atomic, _) => burst::<T, Specialised<{ Verb::Atomic as u8 }, false, LISTS>>,
     }
 }
 
