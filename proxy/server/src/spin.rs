@@ -15,8 +15,9 @@ const SHORT_SPIN: Duration = Duration::from_micros(50);
 /// What a spin that ends in time saves.
 const WAKE_UP: Duration = Duration::from_micros(10);
 
-/// How many spins may be in vain after a long time in which they paid.
-const MOST_SPINS_IN_VAIN: u32 = 10;
+const BOTH_SIDES: Allowance = Allowance { spin: LONG_SPIN, in_vain: 10, in_vain_at_retry: 1 };
+/// Guests that have been waking each other share a core, and the scheduler is slow to part them.
+const GUESTS_ALONE: Allowance = Allowance { spin: SHORT_SPIN, in_vain: 64, in_vain_at_retry: 32 };
 /// A back-off is counted in turns with work, not in time. It doubles whenever spinning fails again,
 /// so it is never much longer than the trouble has lasted, and a slow boot does not spoil a run.
 const SHORTEST_BACK_OFF: u32 = 16;
@@ -52,7 +53,11 @@ pub(crate) struct Policy {
 
 impl Policy {
     pub fn new(fixed: Option<Duration>) -> Self {
-        Self { fixed, both_sides: Account::new(LONG_SPIN), guests_alone: Account::new(SHORT_SPIN) }
+        Self {
+            fixed,
+            both_sides: Account::new(BOTH_SIDES),
+            guests_alone: Account::new(GUESTS_ALONE),
+        }
     }
 
     pub fn spin(&self) -> Spin {
@@ -67,21 +72,33 @@ impl Policy {
 
     pub fn observe(&mut self, observation: Observation) {
         let Observation { busy_turns, elapsed, interrupts, stalled } = observation;
-        let wake_ups = busy_turns * WAKE_UP;
         if !self.both_sides.spins() {
-            self.guests_alone.record(busy_turns, wake_ups, interrupts);
+            // A sleeping guest takes about as long to wake as a short spin lasts. So this pays while
+            // most spins end in time.
+            let saved = busy_turns.saturating_sub(interrupts) * SHORT_SPIN;
+            self.guests_alone.record(busy_turns, saved, interrupts);
         }
         // A proxy that sleeps would serve a quick run of requests with one wake-up. So such a run
         // is credited with no more than its length.
-        let saved = if stalled { Duration::ZERO } else { wake_ups.min(elapsed) };
+        let saved = if stalled { Duration::ZERO } else { elapsed.min(busy_turns * WAKE_UP) };
         self.both_sides.record(busy_turns, saved, stalled.into());
     }
 }
 
-/// The time that one way of spinning has saved.
-struct Account {
+/// How much one way of spinning may cost before it stops.
+#[derive(Clone, Copy)]
+struct Allowance {
     /// What a spin costs when it is in vain.
     spin: Duration,
+    /// How many may be in vain after a long time in which they paid.
+    in_vain: u32,
+    /// How many may be after a back-off, while the scheduler moves the spinners apart.
+    in_vain_at_retry: u32,
+}
+
+/// The time that one way of spinning has saved.
+struct Account {
+    allowance: Allowance,
     balance: Duration,
     /// The busy turns that must pass before it is tried again.
     back_off: u32,
@@ -89,9 +106,9 @@ struct Account {
 }
 
 impl Account {
-    fn new(spin: Duration) -> Self {
-        let balance = MOST_SPINS_IN_VAIN * spin;
-        Self { spin, balance, back_off: 0, next_back_off: SHORTEST_BACK_OFF }
+    fn new(allowance: Allowance) -> Self {
+        let balance = allowance.in_vain * allowance.spin;
+        Self { allowance, balance, back_off: 0, next_back_off: SHORTEST_BACK_OFF }
     }
 
     fn spins(&self) -> bool {
@@ -103,16 +120,14 @@ impl Account {
             self.back_off = self.back_off.saturating_sub(busy_turns);
             return;
         }
-        match (self.balance + saved).checked_sub(spins_in_vain * self.spin) {
-            Some(balance) if balance >= MOST_SPINS_IN_VAIN * self.spin => {
-                *self = Self::new(self.spin)
-            }
+        let Allowance { spin, in_vain, in_vain_at_retry } = self.allowance;
+        match (self.balance + saved).checked_sub(spins_in_vain * spin) {
+            Some(balance) if balance >= in_vain * spin => *self = Self::new(self.allowance),
             Some(balance) => self.balance = balance,
             None => {
                 self.back_off = self.next_back_off;
                 self.next_back_off = LONGEST_BACK_OFF.min(2 * self.back_off);
-                // The next try may fail once, while the scheduler moves the two sides apart.
-                self.balance = self.spin;
+                self.balance = in_vain_at_retry * spin;
             }
         }
     }
@@ -151,9 +166,9 @@ mod tests {
     fn on_a_busy_host_few_of_the_first_thousand_waits_spin_and_hardly_any_later() {
         let mut policy = Policy::new(None);
         let [long, short] = run(&mut policy, 1000, |_, _| true);
-        assert!(long < 25 && short < 30, "{long}, {short}");
+        assert!(long < 25 && short < 250, "{long}, {short}");
         let [long, short] = run(&mut policy, 100_000, |_, _| true);
-        assert!(long < 40 && short < 40, "{long}, {short}");
+        assert!(long < 40 && short < 400, "{long}, {short}");
     }
 
     #[test]
@@ -175,6 +190,14 @@ mod tests {
     fn guests_spin_alone_when_no_core_is_left_for_the_proxy() {
         let [long, short] = run(&mut Policy::new(None), 1000, |_, spin| !spin.proxy.is_zero());
         assert!(long < 25 && long + short == 1000, "{long}, {short}");
+    }
+
+    /// As when the guests share a core at first, and the proxy sometimes waits for one later.
+    #[test]
+    fn guests_go_on_spinning_alone_while_most_of_their_spins_end_in_time() {
+        let fails = |wait, spin: Spin| !spin.proxy.is_zero() || wait < 40 || wait % 3 == 0;
+        let [long, short] = run(&mut Policy::new(None), 1000, fails);
+        assert_eq!(long + short, 1000);
     }
 
     /// As when two guests and the proxy share two cores, and each sends a window in its time slice.
