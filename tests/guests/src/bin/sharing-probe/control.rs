@@ -79,6 +79,8 @@ pub fn a_qp_is_reset_under_its_posters(setup: &Setup) -> Result<()> {
         let mask = QpAttrMask::PORT | QpAttrMask::PKEY_INDEX | QpAttrMask::ACCESS;
         let init = QpAttr { state: QpState::INIT, port: 1, ..QpAttr::default() };
         qp.modify(&init, mask | QpAttrMask::STATE)?;
+        // On one processor the posters would otherwise see INIT only if a time slice ended here.
+        thread::yield_now();
         qp.modify(&QpAttr::default(), QpAttrMask::STATE)?;
         resets.fetch_add(1, SeqCst);
         Ok(())
