@@ -23,7 +23,7 @@ mod failure;
 mod key;
 pub mod pattern;
 pub mod peer;
-mod placement;
+pub mod placement;
 pub mod post;
 mod rdma_cm;
 pub mod report;

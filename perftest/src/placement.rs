@@ -3,7 +3,7 @@
 
 /// Makes the calling function start on a page, because TCG looks up every jump between pages.
 #[inline(always)]
-pub(crate) fn start_on_a_page() {
+pub fn start_on_a_page() {
     // SAFETY: it raises the alignment of the function's section, and adds at most one `nop`.
     unsafe { core::arch::asm!(".p2align 12,,1", options(nomem, nostack, preserves_flags)) };
 }

@@ -18,9 +18,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[inline(never)]
 fn ticks(mut round_trip: impl FnMut() -> Result<()>) -> Result<f64> {
-    // Both loops start on a page, as the benchmarks' do, because TCG looks up a jump between pages.
-    // SAFETY: it raises the alignment of the function's section, and adds at most one `nop`.
-    unsafe { core::arch::asm!(".p2align 12,,1", options(nomem, nostack, preserves_flags)) };
+    perftest::placement::start_on_a_page();
     let began = Instant::now();
     for _ in 0..2000 {
         round_trip()?;
