@@ -106,8 +106,7 @@ fn main() {
 
 fn measure(sections: &[&Section], flags: &Flags) {
     let guests = flags.guest.as_ref().map_or(Guest::value_variants(), std::slice::from_ref);
-    let floor = flags.floor.unwrap_or_else(steady::usual_floor);
-    let mut sheets: Vec<_> = sections.iter().map(|_| Sheet::new(guests, floor)).collect();
+    let mut sheets: Vec<_> = sections.iter().map(|_| Sheet::new(guests, flags.floor)).collect();
     let began = Instant::now();
     for round in 1..=flags.rounds.unwrap_or(DEFAULT_ROUNDS).into() {
         for (section, sheet) in sections.iter().zip(&mut sheets) {

@@ -8,6 +8,9 @@ use serde_json::Value;
 
 use crate::machine::Guest;
 
+/// A shell script that only keeps a core busy.
+pub const BUSY_LOOP: &str = "while :; do :; done";
+
 /// The first row of a benchmark of ours.
 pub struct Row(Value);
 

@@ -1,7 +1,7 @@
 //! The samples of one section by name, and the tables that are made of them.
 
 use crate::machine::Guest;
-use crate::statistics::{median, three_digits};
+use crate::statistics::median;
 use crate::steady;
 
 /// What a ratio is to be.
@@ -24,19 +24,20 @@ struct Row {
 pub struct Sheet {
     /// The kinds of guest to measure.
     pub guests: Vec<Guest>,
-    /// The floor at which small messages are measured, in µs.
-    floor: f64,
+    /// The floor at which small messages are measured, in µs, if not at the usual one.
+    floor: Option<f64>,
     rows: Vec<Row>,
 }
 
 impl Sheet {
-    pub fn new(guests: &[Guest], floor: f64) -> Self {
+    pub fn new(guests: &[Guest], floor: Option<f64>) -> Self {
         Self { guests: guests.into(), floor, rows: Vec::new() }
     }
 
     /// Takes a measurement that depends on the floor, and notes it under `name`.
     pub fn measure(&mut self, name: &str, measure: impl FnMut() -> f64) -> f64 {
-        self.figure(name, steady::at_floor(self.floor, measure))
+        let floor = self.floor.unwrap_or_else(|| *steady::USUAL_FLOOR);
+        self.figure(name, steady::at_floor(floor, measure))
     }
 
     /// Notes a measurement, and hands it on.
@@ -91,6 +92,10 @@ impl Row {
         };
         format!("| {name} | {} | {low} to {high} | {counted} |{judgement}\n", three_digits(found))
     }
+}
+
+fn three_digits(value: f64) -> String {
+    format!("{value:.*}", (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize)
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use harness::{Running, Service, spawn};
 
 use crate::bare;
 use crate::machine::Guest::{self, Qemu};
-use crate::programs::{Row, on_core, typical};
+use crate::programs::{BUSY_LOOP, Row, on_core, typical};
 use crate::sheet::Sheet;
 use crate::sheet::Target::{self, AtMost};
 
@@ -15,7 +15,7 @@ use crate::sheet::Target::{self, AtMost};
 const THE_SAME: f64 = 1.2;
 
 fn busy_processes(count: usize) -> Vec<Running> {
-    (0..count).map(|_| spawn(Command::new("sh").args(["-c", "while :; do :; done"]))).collect()
+    (0..count).map(|_| spawn(Command::new("sh").args(["-c", BUSY_LOOP]))).collect()
 }
 
 pub fn measure(sheet: &mut Sheet) {

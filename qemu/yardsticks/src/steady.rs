@@ -5,12 +5,13 @@
 //! means nothing. A core mostly moves when it has been idle.
 
 use std::process::Command;
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use harness::{Running, spawn};
 
 use crate::bare::probe_floor;
-use crate::programs::on_core;
+use crate::programs::{BUSY_LOOP, on_core};
 use crate::statistics::median;
 
 /// A floor counts as the usual one within this factor.
@@ -20,13 +21,13 @@ const TIME_LIMIT: Duration = Duration::from_secs(30);
 const REST: Duration = Duration::from_millis(5);
 
 /// The floor that this machine has most of the time, in µs.
-pub fn usual_floor() -> f64 {
+pub static USUAL_FLOOR: LazyLock<f64> = LazyLock::new(|| {
     let probe = || {
         std::thread::sleep(REST);
         probe_floor()
     };
     median((0..101).map(|_| probe()).collect())
-}
+});
 
 /// Repeats `measure` until the floor was `floor` just before and after it. Gives NaN if that does
 /// not happen in time.
@@ -45,8 +46,7 @@ pub fn at_floor(floor: f64, mut measure: impl FnMut() -> f64) -> f64 {
 
 /// Starts a loop on each core, which gives way to any other process.
 fn keep_cores_awake() -> Vec<Running> {
-    let spin =
-        || spawn(Command::new("chrt").args(["--idle", "0", "sh", "-c", "while :; do :; done"]));
+    let spin = || spawn(Command::new("chrt").args(["--idle", "0", "sh", "-c", BUSY_LOOP]));
     let cores = rustix::thread::sched_getaffinity(None).unwrap().count();
     (0..cores as usize).map(|core| on_core(core, spin)).collect()
 }
