@@ -106,7 +106,8 @@ fn slots_of_long_request(beyond: usize) -> u64 {
     2 + (beyond / (LINE_WORDS - 1)) as u64
 }
 
-/// How many slots the guest claims ahead. The proxy's prefetcher would take those further on back.
+/// How many slots the guest claims ahead. A slot that is claimed too early gains nothing, probably
+/// because the proxy's processor prefetches it again.
 const CLAIMED_SLOTS: u64 = 16;
 const NONE_STAGED: u64 = u64::MAX;
 

@@ -73,8 +73,8 @@ impl Policy {
     pub fn observe(&mut self, observation: Observation) {
         let Observation { busy_turns, elapsed, interrupts, stalled } = observation;
         if !self.both_sides.spins() {
-            // A sleeping guest takes about as long to wake as a short spin lasts. So this pays while
-            // most spins end in time.
+            // A spin that ends in time makes up for one in vain. So this goes on while most end in
+            // time, which is while it lowers the typical latency.
             let saved = busy_turns.saturating_sub(interrupts) * SHORT_SPIN;
             self.guests_alone.record(busy_turns, saved, interrupts);
         }
