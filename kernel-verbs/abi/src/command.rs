@@ -92,6 +92,7 @@ commands! {
     CM_JOIN_MULTICAST = 45, "rdma_join_multicast", CmJoinMulticast -> ();
     CM_LEAVE_MULTICAST = 46, "rdma_leave_multicast", CmLeaveMulticast -> ();
     CM_GET_EVENT = 47, "rdma_get_cm_event", CmGetEvent -> CmEventRecord;
+    ALLOC_TYPE_1_WINDOW = 48, "alloc_mw", AllocType1Window -> Keys;
 }
 
 wire_enum! {
@@ -220,6 +221,12 @@ wire_struct! {
         pub lkey: u32,
         /// The remote key.
         pub rkey: u32,
+    }
+
+    /// Allocates a type 1 memory window.
+    pub struct AllocType1Window {
+        /// Its protection domain.
+        pub pd: Handle,
     }
 
     /// Allocates a type 2 memory window.

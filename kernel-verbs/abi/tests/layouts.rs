@@ -45,6 +45,7 @@ fn every_record_has_its_specified_layout() {
         RegisterMemory: address length pd access;
         Keys: handle lkey rkey;
         AllocWindow: pd;
+        AllocType1Window: pd;
         CreateCq: depth ring;
         ResizeCq: cq depth ring;
         CreateQp: pd send_cq recv_cq srq capacity transport reserved;

@@ -146,6 +146,11 @@ pub trait Device: Any + Send {
     fn deregister(&mut self, mr: MrId) -> Result<()>;
     /// Allocates a type 2 memory window, and returns its first key too.
     fn alloc_window(&mut self, pd: PdId) -> Result<(MwId, u32)>;
+    /// As [`alloc_window`](Self::alloc_window), for type 1. It is asked only of a device that has
+    /// [`DeviceFeatures::TYPE_1_WINDOWS`].
+    fn alloc_type_1_window(&mut self, _pd: PdId) -> Result<(MwId, u32)> {
+        Err(Error::new(Errno::EOPNOTSUPP, "type 1 memory windows are unsupported"))
+    }
     /// Frees a memory window, bound or not.
     fn dealloc_window(&mut self, mw: MwId) -> Result<()>;
 

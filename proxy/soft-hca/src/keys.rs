@@ -9,12 +9,21 @@ use crate::copy::{Source, Span, Spans};
 const TAG_BITS: u32 = 8;
 const MAX_INDEX: usize = (1 << (32 - TAG_BITS)) - 1;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Region,
+    /// It works through every QP of its domain, and each bind replaces the last.
+    Type1Window,
+    /// It works through the QP that has bound it, until it is invalidated.
+    Type2Window,
+}
+
 struct Entry {
     key: u32,
     pd: PdId,
     /// Absent in an unbound window, and in a free entry.
     grant: Option<Grant>,
-    is_window: bool,
+    kind: Kind,
     bound_windows: u32,
 }
 
@@ -22,8 +31,10 @@ struct Grant {
     memory: Mapping,
     iova: u64,
     access: Access,
-    /// For a window: its region, and the only QP through which it works.
-    binding: Option<(u32, u32)>,
+    /// For a window: the index of its region.
+    region: Option<u32>,
+    /// For a type 2 window: the number of the only QP through which it works.
+    qp: Option<u32>,
 }
 
 pub struct Keys {
@@ -41,7 +52,7 @@ impl Default for Keys {
 
 impl Entry {
     fn free(key: u32) -> Self {
-        Self { key, pd: PdId(u32::MAX), grant: None, is_window: false, bound_windows: 0 }
+        Self { key, pd: PdId(u32::MAX), grant: None, kind: Kind::Region, bound_windows: 0 }
     }
 }
 
@@ -50,12 +61,22 @@ impl Keys {
         self.entries.len() - 1 - self.free.len()
     }
 
-    /// Adds a region, or with no `region` an unbound window. Returns its index and key.
-    pub fn insert(
+    /// Returns the region's index and key.
+    pub fn add_region(
         &mut self,
         pd: PdId,
-        region: Option<(Mapping, u64, Access)>,
+        memory: Mapping,
+        iova: u64,
+        access: Access,
     ) -> Result<(u32, u32)> {
+        let (index, key) = self.insert(pd, Kind::Region)?;
+        self.entries[index as usize].grant =
+            Some(Grant { memory, iova, access, region: None, qp: None });
+        Ok((index, key))
+    }
+
+    /// Adds an entry that grants nothing yet. Returns its index and key.
+    pub fn insert(&mut self, pd: PdId, kind: Kind) -> Result<(u32, u32)> {
         let index = match self.free.pop_front() {
             Some(index) => index,
             None if self.entries.len() > MAX_INDEX => {
@@ -68,9 +89,7 @@ impl Keys {
         };
         let entry = &mut self.entries[index as usize];
         let key = index << TAG_BITS | u32::from((entry.key as u8).wrapping_add(1));
-        let grant =
-            region.map(|(memory, iova, access)| Grant { memory, iova, access, binding: None });
-        *entry = Entry { key, pd, is_window: grant.is_none(), grant, bound_windows: 0 };
+        *entry = Entry { key, pd, kind, grant: None, bound_windows: 0 };
         Ok((index, key))
     }
 
@@ -90,8 +109,7 @@ impl Keys {
     }
 
     fn revoke(&mut self, index: u32) {
-        if let Some(Grant { binding: Some((region, _)), .. }) =
-            self.entries[index as usize].grant.take()
+        if let Some(Grant { region: Some(region), .. }) = self.entries[index as usize].grant.take()
         {
             self.entries[region as usize].bound_windows -= 1;
         }
@@ -101,36 +119,38 @@ impl Keys {
     pub fn bind(&mut self, pd: PdId, qp: u32, bind: &Bind) -> Option<()> {
         let (window, region) =
             (self.entries.get(bind.window.0 as usize)?, self.entries.get(bind.region.0 as usize)?);
-        let under = region.grant.as_ref().filter(|_| !region.is_window && region.pd == pd)?;
+        let under =
+            region.grant.as_ref().filter(|_| region.kind == Kind::Region && region.pd == pd)?;
         let writes = bind.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
         let needed = if writes { Access::MW_BIND | Access::LOCAL_WRITE } else { Access::MW_BIND };
-        if !window.is_window
-            || window.pd != pd
-            || window.grant.is_some()
-            || !under.access.contains(needed)
-            || bind.length == 0
-        {
-            return None;
+        let qp = match window.kind {
+            _ if window.pd != pd => return None,
+            Kind::Type1Window => None,
+            Kind::Type2Window if window.grant.is_none() && bind.length > 0 => Some(qp),
+            _ => return None,
+        };
+        // A bind of no bytes unbinds, and needs no region.
+        let mut grant = None;
+        if bind.length > 0 {
+            let offset =
+                bind.address.checked_sub(under.iova).filter(|_| under.access.contains(needed))?;
+            let memory = under.memory.slice(offset as usize, bind.length as usize)?;
+            let (iova, access, region) = (bind.address, bind.access, Some(bind.region.0));
+            grant = Some(Grant { memory, iova, access, region, qp });
+            self.entries[bind.region.0 as usize].bound_windows += 1;
         }
-        let memory = under
-            .memory
-            .slice(bind.address.checked_sub(under.iova)? as usize, bind.length as usize)?;
-        self.entries[bind.region.0 as usize].bound_windows += 1;
+        self.revoke(bind.window.0);
         let window = &mut self.entries[bind.window.0 as usize];
-        window.key = bind.window.0 << TAG_BITS | u32::from(bind.rkey as u8);
-        window.grant = Some(Grant {
-            memory,
-            iova: bind.address,
-            access: bind.access,
-            binding: Some((bind.region.0, qp)),
-        });
+        (window.key, window.grant) =
+            (bind.window.0 << TAG_BITS | u32::from(bind.rkey as u8), grant);
         Some(())
     }
 
-    /// Whether `key` is that of a window that is bound in `pd`, and if `qp` is given, for that QP.
+    /// Whether `key` is that of a type 2 window that is bound in `pd`, and if `qp` is given, for
+    /// that QP.
     pub fn can_invalidate(&self, pd: PdId, qp: Option<u32>, key: u32) -> bool {
-        let binding = self.grant(pd, key).and_then(|grant| grant.binding);
-        binding.is_some_and(|(_, bound_qp)| qp.is_none_or(|qp| qp == bound_qp))
+        let bound_qp = self.grant(pd, key).and_then(|grant| grant.qp);
+        bound_qp.is_some_and(|bound_qp| qp.is_none_or(|qp| qp == bound_qp))
     }
 
     /// The caller has found that it can.
@@ -154,9 +174,7 @@ impl Keys {
         access: Access,
     ) -> Option<Span<'_, W>> {
         let grant = self.grant(pd, sge.lkey)?;
-        if !grant.access.contains(access)
-            || grant.binding.is_some_and(|(_, bound_qp)| bound_qp != qp)
-        {
+        if !grant.access.contains(access) || grant.qp.is_some_and(|bound_qp| bound_qp != qp) {
             return None;
         }
         Span::within(&grant.memory, sge.address.checked_sub(grant.iova)?, sge.length.into())
@@ -166,7 +184,7 @@ impl Keys {
     #[inline(always)]
     pub fn piece<const W: bool>(&self, pd: PdId, sge: &Sge) -> Option<Span<'_, W>> {
         let grant = self.grant(pd, sge.lkey)?;
-        if grant.binding.is_some() || W && !grant.access.contains(Access::LOCAL_WRITE) {
+        if grant.region.is_some() || W && !grant.access.contains(Access::LOCAL_WRITE) {
             return None;
         }
         Span::within(&grant.memory, sge.address.checked_sub(grant.iova)?, sge.length.into())

@@ -37,6 +37,7 @@ pub fn describe() -> DeviceAttr {
         max_mr_size: u64::MAX,
         features: DeviceFeatures::ATOMICS
             | DeviceFeatures::MEMORY_WINDOWS
+            | DeviceFeatures::TYPE_1_WINDOWS
             | DeviceFeatures::WAKES_MEMORY_WATCHERS
             | DeviceFeatures::LAST_BYTE_LAST,
         max_qp: MAX_OBJECTS,

@@ -6,6 +6,7 @@ use std::time::Duration;
 use univerbs_device::*;
 
 use crate::SoftHca;
+use crate::keys::Kind;
 use crate::port::{self, PKEYS, check_range};
 use crate::queues::{Cq, Qp, ReceiveQueue, Srq};
 
@@ -82,7 +83,7 @@ impl Device for SoftHca {
         iova: u64,
         access: Access,
     ) -> Result<Registered> {
-        let (index, key) = self.keys.insert(pd, Some((memory, iova, access)))?;
+        let (index, key) = self.keys.add_region(pd, memory, iova, access)?;
         Ok(Registered { mr: MrId(index), lkey: key, rkey: key })
     }
 
@@ -91,7 +92,11 @@ impl Device for SoftHca {
     }
 
     fn alloc_window(&mut self, pd: PdId) -> Result<(MwId, u32)> {
-        self.keys.insert(pd, None).map(|(index, key)| (MwId(index), key))
+        self.keys.insert(pd, Kind::Type2Window).map(|(index, key)| (MwId(index), key))
+    }
+
+    fn alloc_type_1_window(&mut self, pd: PdId) -> Result<(MwId, u32)> {
+        self.keys.insert(pd, Kind::Type1Window).map(|(index, key)| (MwId(index), key))
     }
 
     fn dealloc_window(&mut self, mw: MwId) -> Result<()> {

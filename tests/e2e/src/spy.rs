@@ -189,6 +189,7 @@ impl Device for Spied {
         fn register(pd: PdId, memory: Mapping, iova: u64, access: Access) -> Registered,
             record => record.regions.push((iova, memory.clone()));
         fn alloc_window(pd: PdId) -> (MwId, u32);
+        fn alloc_type_1_window(pd: PdId) -> (MwId, u32);
         fn create_cq(context: ContextId, depth: u32, cookie: Cookie) -> CqId;
         fn create_qp(pd: PdId, init: &QpInit) -> (QpId, u32), record => record.qps.push(*init);
         fn modify_qp(qp: QpId, attr: &QpAttr, mask: QpAttrMask) -> (),

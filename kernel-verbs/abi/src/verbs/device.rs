@@ -90,6 +90,8 @@ wire_flags! {
         const LAST_BYTE_LAST = 1 << 3;
         /// Every address needs a GRH, on InfiniBand too (`IBV_QPF_GRH_REQUIRED`).
         const GRH_REQUIRED = 1 << 4;
+        /// Type 1 memory windows.
+        const TYPE_1_WINDOWS = 1 << 5;
     }
 }
 

@@ -1,12 +1,15 @@
 //! Hypercalls that take guest memory: contexts with their rings, domains, regions and windows.
 
 use kernel_verbs_abi::command::{
-    AllocPd, AllocWindow, Keys, Open, OpenRing, PageRun, RegisterMemory, RingLocation,
+    AllocPd, AllocType1Window, AllocWindow, Keys, Open, OpenRing, PageRun, RegisterMemory,
+    RingLocation,
 };
 use kernel_verbs_abi::shared::LINE_BYTES;
 use kernel_verbs_abi::submission::{MAX_RINGS, MAX_SLOTS, MIN_SLOTS};
 use kernel_verbs_abi::{CONTROL_BYTES, Handle, PAGE_BYTES};
-use univerbs_device::{Access, DeviceFeatures, Errno, Error, GuestId, Mapping, Result};
+use univerbs_device::{
+    Access, Device, DeviceFeatures, Errno, Error, GuestId, Mapping, MwId, PdId, Result,
+};
 use zerocopy::FromBytes;
 
 use super::hypercall::Hypercall;
@@ -122,14 +125,28 @@ impl Hypercall<'_> {
     }
 
     pub(super) fn alloc_window(&mut self, AllocWindow { pd }: AllocWindow) -> Result<Keys> {
-        let pd_id = self.context()?.pd(pd)?;
-        if !self.host.limits.features.contains(DeviceFeatures::MEMORY_WINDOWS) {
-            let hint =
-                format!("type 2 memory windows are unsupported on {}", self.host.limits.name());
+        self.add_window(pd, 2, DeviceFeatures::MEMORY_WINDOWS, |device, pd| device.alloc_window(pd))
+    }
+
+    pub(super) fn alloc_type_1_window(&mut self, command: AllocType1Window) -> Result<Keys> {
+        let feature = DeviceFeatures::TYPE_1_WINDOWS;
+        self.add_window(command.pd, 1, feature, |device, pd| device.alloc_type_1_window(pd))
+    }
+
+    fn add_window(
+        &mut self,
+        pd: Handle,
+        kind: u8,
+        feature: DeviceFeatures,
+        alloc: fn(&mut dyn Device, PdId) -> Result<(MwId, u32)>,
+    ) -> Result<Keys> {
+        let (pd_id, limits) = (self.context()?.pd(pd)?, &self.host.limits);
+        if !limits.features.contains(feature) {
+            let hint = format!("type {kind} memory windows are unsupported on {}", limits.name());
             return Err(Error::new(Errno::EOPNOTSUPP, hint));
         }
         self.afford(Usage::OBJECT)?;
-        let (window, rkey) = self.host.device.alloc_window(pd_id)?;
+        let (window, rkey) = alloc(&mut *self.host.device, pd_id)?;
         Ok(Keys { handle: self.insert(Body::Mw(window), &[pd], Usage::OBJECT)?, lkey: 0, rkey })
     }
 }

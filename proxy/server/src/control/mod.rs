@@ -96,6 +96,7 @@ impl Hypercall<'_> {
             Verb::ALLOC_PD => self.run(Self::alloc_pd),
             Verb::REGISTER_MEMORY => self.run(Self::register),
             Verb::ALLOC_WINDOW => self.run(Self::alloc_window),
+            Verb::ALLOC_TYPE_1_WINDOW => self.run(Self::alloc_type_1_window),
             Verb::CREATE_CQ => self.run(Self::create_cq),
             Verb::RESIZE_CQ => self.run(Self::resize_cq),
             Verb::WATCH_CQ => self.run(Self::watch_cq),
