@@ -1,10 +1,7 @@
 //! The handshake with the proxy, and the calibration of the clock.
 
-use alloc::boxed::Box;
 use alloc::format;
 use alloc::string::String;
-use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::SeqCst;
 
 use kernel_verbs_abi::command::{Hello, ReadClock};
 use kernel_verbs_abi::verbs::Errno;
@@ -12,6 +9,7 @@ use kernel_verbs_abi::{Handle, VERSION};
 
 use crate::device::Device;
 use crate::link::Link;
+use crate::pages::Pages;
 use crate::platform::{self, Platform, read_raw_time_stamp};
 use crate::{Error, Result, clock};
 
@@ -47,16 +45,18 @@ pub fn attach(platform: &'static dyn Platform) -> Result<()> {
     let link = Link::new(device, greeting.data_path);
     // The proxy reads this word through its own mapping, which proves that both see the same RAM.
     let probe_value = read_raw_time_stamp().wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
-    let probe = Box::new(AtomicU64::new(0));
-    probe.store(probe_value, SeqCst);
-    let Some(probe_address) = platform.physical_address(probe.as_ptr().expose_provenance()) else {
-        return refuse(Errno::EFAULT, "the platform gives the heap no physical address".into());
-    };
+    let (_probe, probe_address) = Pages::holding(&link, "handshake", probe_value)?;
     link.call(Handle::NONE, &Hello { version: VERSION.into(), probe_address, probe_value })?;
     calibrate(&link)?;
     platform::install(platform);
     link.install();
     Ok(())
+}
+
+/// For the child of a `fork`, which may then [`attach`] the same platform to a device of its own.
+/// The platform must first make the old mailbox say that the device is lost.
+pub fn forget_attachment() {
+    Link::uninstall();
 }
 
 /// The host's clock read `nanoseconds` within `slack` ticks of `ticks`.

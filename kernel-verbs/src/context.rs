@@ -113,8 +113,7 @@ impl Context {
     }
 
     pub(crate) fn in_use(&self) -> &InUse {
-        static IN_USE: spin::Once<InUse> = spin::Once::new();
-        IN_USE.call_once(InUse::default)
+        &self.link().in_use
     }
 
     pub(crate) fn srq_ids(&self) -> &Mutex<SharedQueueIds> {
@@ -132,6 +131,11 @@ impl Context {
     /// The number of a queue pair, unless it has been destroyed.
     pub(crate) fn qp_number(&self, qp: Handle) -> Option<u32> {
         self.0.qp_numbers.lock().get(&qp).copied()
+    }
+
+    /// The queue pair that has this number.
+    pub(crate) fn qp_handle(&self, number: u32) -> Option<Handle> {
+        self.0.qp_numbers.lock().iter().find_map(|(&qp, &known)| (known == number).then_some(qp))
     }
 
     pub(crate) fn call<C: Command>(&self, command: &C) -> Result<C::Reply> {

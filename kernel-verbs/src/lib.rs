@@ -103,7 +103,7 @@ pub use memory::{
 pub use path::Path;
 pub use pd::ProtectionDomain;
 pub use pending::PendingRequest;
-pub use platform::Platform;
+pub use platform::{PinKind, Platform};
 pub use pollable::{Pollable, StopRequest};
 pub use port::Port;
 pub use qp::{Batch, Connection, QpConfig, QueuePair, RC, UC, UD, state, transport};
@@ -114,3 +114,13 @@ pub use srq::SharedReceiveQueue;
 pub use stream::{Stream, StreamListener};
 pub use wait::Wake;
 pub use wait_set::WaitSet;
+
+/// For this project's own crates. It may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::attach::forget_attachment;
+    pub use crate::platform::{futex_wait, futex_wake};
+
+    /// A mutex whose waiters sleep on the platform's futex.
+    pub type Mutex<T> = crate::mutex::Mutex<T>;
+}

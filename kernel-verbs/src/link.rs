@@ -1,30 +1,35 @@
 //! The guest's one link to the proxy: hypercalls through the mailbox.
+#![allow(unsafe_code)]
 
+use alloc::boxed::Box;
 use alloc::string::String;
 use alloc::{format, vec};
 use core::ops::Deref;
-use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::Relaxed;
+use core::ptr;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU64};
 
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::{Command, tail_offset};
 use kernel_verbs_abi::mailbox::{BODY_BYTES, Call, DataPath, REASON_BYTES};
 use kernel_verbs_abi::sleep::Activity;
 use kernel_verbs_abi::verbs::Errno;
-use spin::Once;
 use zerocopy::{FromZeros, IntoBytes};
 
 use crate::device::{Device, REPLY_TIMEOUT};
+use crate::in_use::InUse;
 use crate::mutex::Mutex;
 use crate::wait::Wait;
 use crate::{Error, Result};
 
-static LINK: Once<Link> = Once::new();
+/// Null, or a leaked box.
+static LINK: AtomicPtr<Link> = AtomicPtr::new(ptr::null_mut());
 
 /// The hypercall device, which it derefs to, and the calls that go through it.
 pub(crate) struct Link {
     device: Device,
     pub data_path: DataPath,
+    pub in_use: InUse,
     /// The number of the last call. The mailbox holds one call, so the caller keeps this locked
     /// until it has read the reply.
     sequence: Mutex<u64>,
@@ -53,7 +58,7 @@ pub struct Counters {
 
 /// The guest's exits since it attached.
 pub fn counters() -> Counters {
-    LINK.get().map_or(Counters::default(), |link| Counters {
+    Link::attached().map_or(Counters::default(), |link| Counters {
         hypercalls: link.hypercalls.load(Relaxed),
         doorbells: link.doorbells.load(Relaxed),
     })
@@ -62,27 +67,34 @@ pub fn counters() -> Counters {
 /// Whether the user has pressed Ctrl-C. The guest then has a few seconds to finish.
 #[inline]
 pub fn stop_requested() -> bool {
-    LINK.get().is_some_and(|link| link.stop_requested())
+    Link::attached().is_some_and(|link| link.stop_requested())
 }
 
 impl Link {
     pub fn new(device: Device, data_path: DataPath) -> Self {
-        let (sequence, hypercalls, doorbells) = Default::default();
-        Self { device, data_path, sequence, hypercalls, doorbells }
+        let (in_use, sequence, hypercalls, doorbells) = Default::default();
+        Self { device, data_path, in_use, sequence, hypercalls, doorbells }
     }
 
     /// Makes this the link of the whole guest.
     pub fn install(self) {
-        LINK.call_once(|| self);
+        LINK.store(Box::leak(Box::new(self)), Release);
     }
 
+    /// Leaves the guest without a link. Objects keep the one that they were made on.
+    pub fn uninstall() {
+        LINK.store(ptr::null_mut(), Release);
+    }
+
+    #[inline]
     pub fn attached() -> Option<&'static Self> {
-        LINK.get()
+        // SAFETY: only `install` stores a pointer, to a box that is never freed.
+        unsafe { LINK.load(Acquire).as_ref() }
     }
 
     pub fn get() -> Result<&'static Self> {
         let hint = "the runtime has not called kernel_verbs::attach";
-        LINK.get().ok_or_else(|| Error::verb("handshake", Errno::ENODEV, hint))
+        Self::attached().ok_or_else(|| Error::verb("handshake", Errno::ENODEV, hint))
     }
 
     pub fn ring_doorbell(&self) {
@@ -102,6 +114,10 @@ impl Link {
         tail: &[u8],
         reply_tail: &mut [u8],
     ) -> Result<(C::Reply, usize)> {
+        // In the child of a fork, a thread that no longer exists may hold the lock.
+        if self.is_lost() {
+            return Err(self.lost());
+        }
         self.call_locked(&mut self.sequence.lock(), context, command, tail, reply_tail)
     }
 

@@ -65,6 +65,8 @@ impl Object {
         if self.handle() != Handle::NONE {
             self.context.call(&Destroy { kind: self.kind, object: self.handle() })?;
             self.handle.store(Handle::NONE.bits, Relaxed);
+            // The application may now do as it likes with its own memory.
+            self.dependencies.lock().memory.take_if(|pages| pages.is_borrowed());
         }
         Ok(())
     }

@@ -4,6 +4,7 @@
 use alloc::alloc::{Layout, alloc_zeroed, dealloc};
 use alloc::format;
 use alloc::vec::Vec;
+use core::ops::Range;
 use core::ptr::NonNull;
 use core::sync::atomic::AtomicU64;
 
@@ -15,20 +16,23 @@ use kernel_verbs_abi::{CONTROL_BYTES, PAGE_BYTES, RingMemory};
 
 use crate::error::{Error, Result};
 use crate::link::Link;
+use crate::platform::{PinKind, Platform};
 
 const PAGE: usize = PAGE_BYTES as usize;
 /// What fits the mailbox behind a command.
 const MAX_RUNS: usize = (BODY_BYTES - LINE_BYTES) / size_of::<PageRun>();
 
-/// Owned memory to which no reference exists.
+/// Memory that is offered to the host, and stays pinned until this is dropped.
 pub(crate) struct Pages {
-    start: NonNull<u8>,
+    start: *mut u8,
     length: usize,
-    /// Absent for static memory.
+    /// Absent for the application's memory.
     allocation: Option<Layout>,
+    /// The platform that has pinned it, and the pin's handle.
+    pin: Option<(&'static dyn Platform, u64)>,
 }
 
-// SAFETY: it owns the memory as a `Box` would, and gives out only a raw pointer to it.
+// SAFETY: it owns its allocation as a `Box` would, and gives out only a raw pointer to the memory.
 unsafe impl Send for Pages {}
 
 impl Pages {
@@ -38,7 +42,7 @@ impl Pages {
             let layout = Layout::from_size_align(length.max(1), PAGE).ok()?.pad_to_align();
             // SAFETY: `alloc_zeroed` needs a size above zero, and this is at least one page.
             let start = NonNull::new(unsafe { alloc_zeroed(layout) })?;
-            Some(Self { start, length, allocation: Some(layout) })
+            Some(Self { start: start.as_ptr(), length, allocation: Some(layout), pin: None })
         };
         allocate().ok_or_else(|| {
             let hint = format!("too little guest memory for {length} more bytes: raise --memory");
@@ -46,12 +50,56 @@ impl Pages {
         })
     }
 
-    pub fn adopt(memory: &'static mut [u8]) -> Self {
-        Self { length: memory.len(), start: NonNull::from(memory).cast(), allocation: None }
+    /// A page that starts with `word`, and its physical address.
+    pub fn holding(link: &Link, verb: &'static str, word: u64) -> Result<(Self, u64)> {
+        let mut page = Self::zeroed(verb, size_of_val(&word))?;
+        let address = page.pin(link, verb, true)?[0].address;
+        // SAFETY: the page is ours, and is aligned.
+        unsafe { page.start.cast::<u64>().write_volatile(word) };
+        Ok((page, address))
     }
 
-    pub fn start(&self) -> NonNull<u8> {
+    pub fn adopt(memory: &'static mut [u8]) -> Self {
+        // SAFETY: static memory is never unmapped.
+        unsafe { Self::borrow(memory.as_mut_ptr(), memory.len()) }
+    }
+
+    /// # Safety
+    /// No thread unmaps the memory until [`pin`](Self::pin) has returned.
+    pub unsafe fn borrow(start: *mut u8, length: usize) -> Self {
+        Self { start, length, allocation: None, pin: None }
+    }
+
+    /// Pins the memory, and lists its physical pages. Call it once, and on pages from
+    /// [`zeroed`](Self::zeroed) before anything is written to them.
+    pub fn pin(&mut self, link: &Link, verb: &'static str, writable: bool) -> Result<Vec<PageRun>> {
+        let address = self.start.expose_provenance();
+        let end =
+            address.checked_add(self.length).and_then(|end| end.checked_next_multiple_of(PAGE));
+        let pages = address / PAGE * PAGE..end.ok_or_else(|| no_page(verb, usize::MAX))?;
+        let kind = match self.allocation {
+            Some(_) => PinKind::Fresh,
+            None if writable => PinKind::Write,
+            None => PinKind::Read,
+        };
+        // The proxy refuses an empty range, and says so.
+        if self.length == 0 {
+            return Ok(Vec::new());
+        }
+        // SAFETY: an allocation is whole zeroed pages that nobody else knows yet, and `drop` unpins it
+        // before it frees it. The caller of `borrow` keeps other memory mapped.
+        let handle = unsafe { link.platform.pin(pages.clone(), kind) }
+            .map_err(|(errno, hint)| Error::verb(verb, errno, hint))?;
+        self.pin = Some((link.platform, handle));
+        page_runs(link, verb, pages)
+    }
+
+    pub fn start(&self) -> *mut u8 {
         self.start
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        self.allocation.is_none()
     }
 
     pub fn len(&self) -> usize {
@@ -74,9 +122,13 @@ impl Pages {
 
 impl Drop for Pages {
     fn drop(&mut self) {
+        if let Some((platform, handle)) = self.pin {
+            // SAFETY: this is the handle's only use, and an allocation is unused and not yet freed.
+            unsafe { platform.unpin(handle) };
+        }
         if let Some(layout) = self.allocation {
             // SAFETY: only `zeroed` sets `allocation`, to the layout with which it allocated `start`.
-            unsafe { dealloc(self.start.as_ptr(), layout) };
+            unsafe { dealloc(self.start, layout) };
         }
     }
 }
@@ -94,10 +146,11 @@ impl<const LINES: usize> NewRing<LINES> {
     /// `slots` and `slots_per_line` are powers of two.
     pub fn new(link: &Link, verb: &'static str, slots: u32, slots_per_line: u32) -> Result<Self> {
         let lines = (slots / slots_per_line) as usize;
-        let pages = Pages::zeroed(verb, CONTROL_BYTES + lines * LINE_BYTES)?;
-        let runs = page_runs(link, verb, pages.start.as_ptr().expose_provenance(), pages.length)?;
-        // SAFETY: the pages hold the whole ring, and its owner drops them after its last use.
-        let memory = unsafe { RingMemory::at(pages.start, lines) };
+        let mut pages = Pages::zeroed(verb, CONTROL_BYTES + lines * LINE_BYTES)?;
+        let runs = pages.pin(link, verb, true)?;
+        // SAFETY: an allocation is not null. It holds the whole ring, and its owner drops it after
+        // the ring's last use.
+        let memory = unsafe { RingMemory::at(NonNull::new_unchecked(pages.start), lines) };
         Ok(Self { pages, memory, location: RingLocation { offset: 0, slots }, runs })
     }
 }
@@ -110,21 +163,16 @@ pub(crate) fn empty_ring() -> RingMemory<SharedLines> {
     unsafe { RingMemory::at(NonNull::from(&ZEROS).cast(), 1) }
 }
 
-/// The physical pages under a virtual range, in order.
-pub(crate) fn page_runs(
-    link: &Link,
-    verb: &'static str,
-    address: usize,
-    length: usize,
-) -> Result<Vec<PageRun>> {
-    let unreachable = |at: usize| {
-        let hint = format!("address {at:#x} has no physical page: register only memory in RAM");
-        Error::verb(verb, Errno::EFAULT, hint)
-    };
-    let end = address.checked_add(length).ok_or_else(|| unreachable(usize::MAX))?;
+fn no_page(verb: &'static str, address: usize) -> Error {
+    let hint = format!("address {address:#x} has no physical page: register only memory in RAM");
+    Error::verb(verb, Errno::EFAULT, hint)
+}
+
+/// The physical pages under virtual ones, in order.
+fn page_runs(link: &Link, verb: &'static str, pages: Range<usize>) -> Result<Vec<PageRun>> {
     let mut runs = Vec::<PageRun>::new();
-    for page in (address / PAGE * PAGE..end).step_by(PAGE) {
-        let physical = link.platform.physical_address(page).ok_or_else(|| unreachable(page))?;
+    for page in pages.step_by(PAGE) {
+        let physical = link.platform.physical_address(page).ok_or_else(|| no_page(verb, page))?;
         match runs.last_mut() {
             Some(run) if run.address + run.pages * PAGE_BYTES == physical => run.pages += 1,
             _ => runs.push(PageRun { address: physical, pages: 1 }),

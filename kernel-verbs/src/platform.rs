@@ -1,6 +1,8 @@
 //! What a kernel supplies.
 #![allow(unsafe_code)]
 
+use alloc::string::String;
+use core::ops::Range;
 use core::ptr::NonNull;
 use core::sync::atomic::Ordering::{Acquire, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
@@ -8,6 +10,7 @@ use core::time::Duration;
 
 use kernel_verbs_abi::mailbox::{MAILBOX_LINES, Mailbox};
 use kernel_verbs_abi::shared::SharedLines;
+use kernel_verbs_abi::verbs::Errno;
 use spin::Once;
 
 /// The kernel's side of the hypercall device. Pass it to [`attach`](crate::attach).
@@ -19,7 +22,7 @@ use spin::Once;
 /// - [`mailbox`](Self::mailbox) points to [`MAILBOX_BYTES`](crate::MAILBOX_BYTES) of page-aligned
 ///   memory that stays mapped, and that nothing else in the guest uses.
 /// - A page keeps the address that [`physical_address`](Self::physical_address) gave for as long as
-///   it is allocated. The device reads and writes it there.
+///   it is allocated and [pinned](Self::pin). The device reads and writes it there.
 /// - [`has_thread_pointer`](Self::has_thread_pointer) and
 ///   [`fence_other_threads`](Self::fence_other_threads) always give the same answer, and it is true
 ///   only if what they describe holds.
@@ -37,6 +40,26 @@ pub unsafe trait Platform: Sync {
 
     /// The guest-physical address of the byte at a virtual `address`, if the proxy can reach it.
     fn physical_address(&self, address: usize) -> Option<u64>;
+
+    /// Gives whole `pages` physical addresses until [`unpin`](Self::unpin) gets the handle that this
+    /// returns. Pins may overlap. A refusal says why, in words for the user. A kernel whose pages
+    /// always have physical addresses keeps this default.
+    ///
+    /// # Safety
+    /// The pages are what `kind` says, and no thread unmaps them during the call.
+    unsafe fn pin(&self, pages: Range<usize>, kind: PinKind) -> Result<u64, (Errno, String)> {
+        let _ = (pages, kind);
+        Ok(0)
+    }
+
+    /// Undoes a [`pin`](Self::pin), once the device has let go of the pages.
+    ///
+    /// # Safety
+    /// Each handle is given back once. [`PinKind::Fresh`] pages are still allocated, and nothing
+    /// uses them any more.
+    unsafe fn unpin(&self, handle: u64) {
+        let _ = handle;
+    }
 
     /// Lets other threads of the guest run. It is called during a long spin and before each sleep,
     /// so it should be cheap when none is waiting for the processor.
@@ -76,6 +99,18 @@ pub unsafe trait Platform: Sync {
     }
 }
 
+/// What pages are [pinned](Platform::pin) for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PinKind {
+    /// The application's memory, which the device only reads.
+    Read,
+    /// The application's memory, which the device may write.
+    Write,
+    /// Zeroed pages that the library has just allocated, and frees straight after the unpin. No other
+    /// thread touches them during either call.
+    Fresh,
+}
+
 /// Kernels add a timeout to their clocks, so none is given one that could overflow.
 pub(crate) const LONGEST_FUTEX_WAIT: Duration = Duration::from_secs(3600);
 
@@ -86,15 +121,19 @@ pub(crate) fn install(platform: &'static dyn Platform) {
     PLATFORM.call_once(|| platform);
 }
 
+pub(crate) fn installed() -> Option<&'static dyn Platform> {
+    PLATFORM.get().copied()
+}
+
 /// [`Platform::futex_wait`]. Until the guest has attached it returns at once.
-pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
+pub fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
     if let Some(platform) = PLATFORM.get() {
         platform.futex_wait(word, expected, timeout.min(LONGEST_FUTEX_WAIT));
     }
 }
 
 /// [`Platform::futex_wake`].
-pub(crate) fn futex_wake(word: &AtomicU32) {
+pub fn futex_wake(word: &AtomicU32) {
     if let Some(platform) = PLATFORM.get() {
         platform.futex_wake(word);
     }

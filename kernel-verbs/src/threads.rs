@@ -8,13 +8,12 @@ use core::time::Duration;
 
 use spin::Once;
 
-use crate::link::Link;
-use crate::platform::futex_wait;
+use crate::platform::{self, futex_wait};
 
 /// A nonzero number that no other running thread has, if the kernel gives one.
 pub(crate) fn current() -> Option<usize> {
     static HAS_POINTER: Once<bool> = Once::new();
-    let platform = Link::attached()?.platform;
+    let platform = platform::installed()?;
     // SAFETY: the platform has just said that it has a thread pointer.
     HAS_POINTER.call_once(|| platform.has_thread_pointer()).then(|| unsafe { current_unchecked() })
 }
@@ -39,7 +38,8 @@ pub(crate) unsafe fn current_unchecked() -> usize {
 /// Whether [`heavy_fence`] works on this kernel.
 pub(crate) fn has_heavy_fence() -> bool {
     static WORKS: Once<bool> = Once::new();
-    Link::attached().is_some_and(|link| *WORKS.call_once(|| link.platform.fence_other_threads()))
+    platform::installed()
+        .is_some_and(|platform| *WORKS.call_once(|| platform.fence_other_threads()))
 }
 
 /// Costs no instruction, yet acts as a full fence towards a thread that calls [`heavy_fence`].
@@ -51,7 +51,7 @@ pub(crate) fn light_fence() {
 /// Makes every thread execute a full fence. Call it only if [`has_heavy_fence`] says so.
 pub(crate) fn heavy_fence() {
     core::sync::atomic::fence(SeqCst);
-    let fenced = Link::attached().is_some_and(|link| link.platform.fence_other_threads());
+    let fenced = platform::installed().is_some_and(|platform| platform.fence_other_threads());
     assert!(fenced, "Platform::fence_other_threads has changed its answer");
 }
 

@@ -1,8 +1,8 @@
 //! Identifiers, their events, and the channels that collect those.
 
 use alloc::sync::Arc;
-use alloc::vec;
 use alloc::vec::Vec;
+use alloc::{format, vec};
 use core::fmt;
 use core::net::{IpAddr, SocketAddr};
 use core::time::Duration;
@@ -301,6 +301,18 @@ impl Id {
         self.step(Step::ACCEPT, Some(qp), param, private_data)
     }
 
+    /// As [`connect`](Self::connect) in the TCP port space, for a caller that knows its queue pair
+    /// only by number. That must be a queue pair of the identifier's context.
+    pub fn connect_qp_number(&self, qp: u32, param: ConnParam, private_data: &[u8]) -> Result<()> {
+        self.step_by_number(Step::CONNECT, qp, param, private_data)
+    }
+
+    /// As [`accept`](Self::accept), for a caller that knows its queue pair only by number. That must
+    /// be a queue pair of the identifier's context.
+    pub fn accept_qp_number(&self, qp: u32, param: ConnParam, private_data: &[u8]) -> Result<()> {
+        self.step_by_number(Step::ACCEPT, qp, param, private_data)
+    }
+
     /// Rejects the request, with up to 148 bytes, or 136 in the UDP port space. A client may also
     /// reject a `CONNECT_RESPONSE`.
     #[doc(alias = "rdma_reject")]
@@ -369,6 +381,14 @@ impl Id {
     ) -> Result<()> {
         qp.map_or(Ok(()), |qp| self.check_context_of(qp))?;
         let qp = qp.map_or(Handle::NONE, QueuePair::handle);
+        self.context().call_with(&CmStep { id: self.object.handle(), step, qp, param }, data)
+    }
+
+    fn step_by_number(&self, step: Step, number: u32, param: ConnParam, data: &[u8]) -> Result<()> {
+        let qp = self.context().qp_handle(number).ok_or_else(|| {
+            let hint = format!("the identifier's context has no QP {number:#x}: create it there");
+            Error::verb("rdma_cm", Errno::EINVAL, hint)
+        })?;
         self.context().call_with(&CmStep { id: self.object.handle(), step, qp, param }, data)
     }
 }
