@@ -191,6 +191,11 @@ impl<M: Lines> Consumer<M> {
         Self { memory, order, position: Cell::new(0), stamp, lap_end }
     }
 
+    /// How many entries have been taken.
+    pub fn consumed(&self) -> u64 {
+        self.position.get()
+    }
+
     /// The next entry, if it has arrived. It stays in the ring.
     #[inline(always)]
     pub fn first(&self) -> Option<Entry> {

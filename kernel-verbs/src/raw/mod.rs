@@ -17,6 +17,7 @@
 //! ```
 
 mod awaited;
+mod bindings;
 mod circular;
 pub mod cm;
 mod completions;
