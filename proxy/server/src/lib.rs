@@ -40,6 +40,7 @@ mod supervisor;
 mod violation;
 
 pub use kernel_verbs_abi::mailbox::DataPath;
+pub use listener::Connector;
 pub use protocol::{Grant, MAX_GUESTS, Segment, new_socket};
 pub use quota::Quotas;
 pub use server::{Config, Proxy};

@@ -5,15 +5,17 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
 use rustix::event::epoll::EventFlags;
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{FlockOperation, Mode, flock};
 use rustix::net::{SocketAddrUnix, SocketFlags, accept_with};
 use slab::Slab;
 
 use crate::client::Connection;
-use crate::poller::{Poller, Token};
+use crate::poller::{Poller, Token, signal};
 use crate::protocol::{self, MAX_GUESTS, Reply};
 
 /// Beside the most guests, there is room for clients that ask for the status.
@@ -50,10 +52,29 @@ pub(crate) fn claim(path: &Path, mode: u32) -> io::Result<OwnedFd> {
     Ok(listener)
 }
 
+/// Makes connections to a proxy that runs on another thread of this process.
+pub struct Connector {
+    sockets: Sender<OwnedFd>,
+    /// The eventfd that tells the proxy of them.
+    wake_up: OwnedFd,
+}
+
+impl Connector {
+    /// A new connection.
+    pub fn connect(&self) -> io::Result<Connection> {
+        let (ours, theirs) = protocol::socket_pair()?;
+        self.sockets.send(theirs).map_err(|_| io::Error::other("the proxy has ended"))?;
+        signal(&self.wake_up);
+        Ok(Connection(ours))
+    }
+}
+
 /// Each connection is a [`Token::Session`] of the poller, until it is taken out.
 #[derive(Default)]
 pub(crate) struct Sessions {
     listener: Option<OwnedFd>,
+    /// The connections that a [`Connector`] has made.
+    local: Option<Receiver<OwnedFd>>,
     waiting: Slab<OwnedFd>,
     /// The last client was turned away. Only the first of a row is logged.
     refusing: bool,
@@ -67,12 +88,23 @@ impl Sessions {
         Ok(())
     }
 
+    pub fn connector(&mut self, poller: &Poller) -> io::Result<Connector> {
+        let wake_up = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        poller.add(wake_up.as_fd(), Token::Listener, EventFlags::IN | EventFlags::ET)?;
+        let (sockets, local) = mpsc::channel();
+        self.local = Some(local);
+        Ok(Connector { sockets, wake_up })
+    }
+
+    fn accept(&self) -> Option<OwnedFd> {
+        let local = self.local.as_ref().and_then(|local| local.try_recv().ok());
+        local.or_else(|| accept_with(self.listener.as_ref()?, SocketFlags::CLOEXEC).ok())
+    }
+
     /// Takes every client that has connected. `elsewhere` counts connections that were taken out
     /// and are still open.
     pub fn accept_all(&mut self, poller: &Poller, elsewhere: usize) {
-        while let Some(Ok(socket)) =
-            self.listener.as_ref().map(|listener| accept_with(listener, SocketFlags::CLOEXEC))
-        {
+        while let Some(socket) = self.accept() {
             let is_full = self.waiting.len() + elsewhere >= MAX_CONNECTIONS;
             if is_full {
                 if !self.refusing {

@@ -15,7 +15,7 @@ use crate::client::Connection;
 use crate::guest::Guest;
 use crate::guests::Guests;
 use crate::host::Host;
-use crate::listener::Sessions;
+use crate::listener::{Connector, Sessions};
 use crate::poller::Token;
 use crate::quota::Quotas;
 use crate::sandbox::{Role, confine};
@@ -72,6 +72,11 @@ impl Proxy {
         let (ours, theirs) = protocol::socket_pair()?;
         self.sessions.add(&self.guests.host.poller, ours)?;
         Ok(Connection(theirs))
+    }
+
+    /// The way for other threads to connect while the proxy runs. It replaces any earlier one.
+    pub fn connector(&mut self) -> io::Result<Connector> {
+        self.sessions.connector(&self.guests.host.poller)
     }
 
     /// Makes this proxy a worker, which serves one `client` as guest number `serial`, and stops

@@ -11,7 +11,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use univerbs_device::{Description, Device};
 use univerbs_proxy::client::Connection;
-use univerbs_proxy::{Config, Proxy, Quotas};
+use univerbs_proxy::{Config, Connector, Proxy, Quotas};
 
 use crate::devices;
 use crate::options::Options;
@@ -26,6 +26,12 @@ pub struct Host {
 
 enum Provider {
     Own(Box<dyn Device>, Config),
+    Service(PathBuf),
+}
+
+/// A proxy that takes guests.
+pub enum Started {
+    Own { connector: Connector, _thread: ProxyThread },
     Service(PathBuf),
 }
 
@@ -75,25 +81,29 @@ impl Host {
         Ok(Self { description, locks_memory: false, provider: Provider::Service(path.clone()) })
     }
 
-    /// One connection for each of `guests`.
-    pub fn start(self, guests: usize) -> Result<(Vec<Connection>, ProxyThread)> {
+    pub fn start(self) -> Result<Started> {
         let mut proxy = match self.provider {
             Provider::Own(device, config) => Proxy::new(device, config)?,
-            Provider::Service(path) => {
-                return Ok((
-                    (0..guests).map(|_| connect(&path)).collect::<Result<_>>()?,
-                    ProxyThread(None),
-                ));
-            }
+            Provider::Service(path) => return Ok(Started::Service(path)),
         };
-        let connections = (0..guests).map(|_| proxy.connect()).collect::<io::Result<_>>()?;
+        let connector = proxy.connector()?;
         let (stop, stopper) = io::pipe()?;
         let thread = thread::Builder::new().name("proxy".into()).spawn(move || {
             if let Err(error) = proxy.confine_threads().and_then(|()| proxy.run(stop.as_fd())) {
                 let _ = writeln!(io::stderr(), "error: the proxy failed: {error}");
             }
         })?;
-        Ok((connections, ProxyThread(Some((stopper, thread)))))
+        Ok(Started::Own { connector, _thread: ProxyThread(Some((stopper, thread))) })
+    }
+}
+
+impl Started {
+    /// A connection for one guest.
+    pub fn connect(&self) -> Result<Connection> {
+        match self {
+            Self::Own { connector, .. } => Ok(connector.connect()?),
+            Self::Service(path) => connect(path),
+        }
     }
 }
 

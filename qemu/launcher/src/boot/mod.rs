@@ -52,9 +52,9 @@ pub fn run(
     output: &mut dyn OutputSink,
 ) -> Result<u8> {
     let (accelerator, sources) = (accelerator(options)?, options.preload.sources()?);
-    let (connections, _proxy) = host.start(plans.len())?;
-    let attach = |(plan, connection)| Attached::new(options, image, plan, connection);
-    let attached = plans.into_iter().zip(connections).map(attach).collect::<Result<Vec<_>>>()?;
+    let proxy = host.start()?;
+    let attach = |plan| Attached::new(options, image, plan, proxy.connect()?);
+    let attached = plans.into_iter().map(attach).collect::<Result<Vec<_>>>()?;
     sources.fill(&attached.iter().map(|guest| &guest.attachment).collect::<Vec<_>>())?;
 
     let (signal, job) = (signals::watch(GRACE)?, Job::new()?);
