@@ -38,6 +38,8 @@ pub struct GuestSpec<'a> {
     pub streams: &'a [OwnedFd],
     /// The addresses that it may use with the connection manager.
     pub grants: Vec<Grant>,
+    /// It may use every other address too.
+    pub any_address: bool,
 }
 
 impl<'a> GuestSpec<'a> {
@@ -48,7 +50,15 @@ impl<'a> GuestSpec<'a> {
         segments: Vec<Segment>,
         data_path: DataPath,
     ) -> Self {
-        Self { name, ram, segments, data_path, streams: &[], grants: Vec::new() }
+        Self {
+            name,
+            ram,
+            segments,
+            data_path,
+            streams: &[],
+            grants: Vec::new(),
+            any_address: false,
+        }
     }
 }
 
@@ -92,7 +102,7 @@ impl Connection {
 
     /// Attaches a guest, which the proxy serves until the result is dropped.
     pub fn attach(self, guest: GuestSpec<'_>) -> io::Result<Attachment> {
-        let GuestSpec { name, ram, segments, data_path, streams, grants } = guest;
+        let GuestSpec { name, ram, segments, data_path, streams, grants, any_address } = guest;
         let fds: Vec<_> = [ram].into_iter().chain(streams.iter().map(AsFd::as_fd)).collect();
         let (_, fds) = self.ask(
             &Request::Attach(Attach {
@@ -100,6 +110,7 @@ impl Connection {
                 segments,
                 data_path: data_path.0,
                 grants,
+                any_address,
             }),
             &fds,
         )?;

@@ -41,6 +41,7 @@ pub(crate) struct Guest {
     pub ram: Ram,
     pub streams: Vec<Stream>,
     pub grants: Vec<Grant>,
+    pub any_address: bool,
     pub paths: PathCache,
     pub contexts: Handles<Context>,
     pub greeted: bool,

@@ -183,6 +183,7 @@ impl Guests {
             ram,
             streams: Vec::new(),
             grants: request.grants,
+            any_address: request.any_address,
             paths: Default::default(),
             contexts: Default::default(),
             greeted: false,

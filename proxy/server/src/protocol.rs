@@ -57,6 +57,8 @@ pub(crate) struct Attach {
     pub segments: Vec<Segment>,
     pub data_path: u32,
     pub grants: Vec<Grant>,
+    #[serde(default)]
+    pub any_address: bool,
 }
 
 impl Attach {

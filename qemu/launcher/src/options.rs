@@ -67,6 +67,15 @@ pub enum DataPath {
     Hypercall,
 }
 
+impl From<DataPath> for univerbs_proxy::DataPath {
+    fn from(path: DataPath) -> Self {
+        match path {
+            DataPath::Ring => Self::RING,
+            DataPath::Hypercall => Self::HYPERCALL,
+        }
+    }
+}
+
 /// A number of bytes. K, M and G are powers of 1024, as in QEMU and perftest.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     parse_size::Config::new()

@@ -219,7 +219,7 @@ impl Hypercall<'_> {
     }
 
     fn grants(&self) -> Grants<'_> {
-        Grants(&self.guest.grants)
+        Grants { list: &self.guest.grants, any_address: self.guest.any_address }
     }
 
     fn port_space(&mut self, id: CmId) -> PortSpace {

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::net::{RecvFlags, recv};
+use univerbs_proxy::Grant;
 use univerbs_proxy::client::{Attachment, Connection, GuestSpec};
-use univerbs_proxy::{DataPath, Grant};
 
 use super::child::Child;
 use super::console::{Console, State};
@@ -19,7 +19,7 @@ use super::memfd;
 use super::output::OutputSink;
 use super::qemu::{self, Accelerator, Qemu, Vm};
 use super::ram::{DeviceFds, Ram};
-use crate::options::{self, Options};
+use crate::options::Options;
 use crate::usage::refuse;
 
 /// How long a guest has to end by itself once its device is lost.
@@ -63,17 +63,14 @@ impl Attached {
         connection: Connection,
     ) -> Result<Self> {
         let ram = Ram::new(options.memory, image)?;
-        let data_path = match options.data_path {
-            options::DataPath::Ring => DataPath::RING,
-            options::DataPath::Hypercall => DataPath::HYPERCALL,
-        };
         let spec = GuestSpec {
             name: &plan.name,
             ram: ram.file.as_fd(),
             segments: ram.segments(),
-            data_path,
+            data_path: options.data_path.into(),
             streams: &plan.streams,
             grants: plan.grants,
+            any_address: false,
         };
         let attachment = connection.attach(spec).context("cannot attach the guest to the proxy")?;
         Ok(Self { attachment, ram, arguments: plan.arguments, cpus: plan.cpus })

@@ -7,7 +7,10 @@ use univerbs_device::{Errno, Error, Result};
 
 use crate::protocol::Grant;
 
-pub(super) struct Grants<'a>(pub &'a [Grant]);
+pub(super) struct Grants<'a> {
+    pub list: &'a [Grant],
+    pub any_address: bool,
+}
 
 impl Grants<'_> {
     /// The address of `host`, which is a granted address or the name that one was granted by.
@@ -15,7 +18,7 @@ impl Grants<'_> {
         let ip = host.parse().ok();
         let is_named =
             |grant: &&Grant| Some(grant.ip) == ip || grant.name.eq_ignore_ascii_case(host);
-        let found = self.0.iter().filter(|grant| grant.listens == listens).find(is_named);
+        let found = self.list.iter().filter(|grant| grant.listens == listens).find(is_named);
         found.map(|grant| grant.ip).ok_or_else(|| refusal(format_args!("{host:?}"), listens))
     }
 
@@ -26,7 +29,7 @@ impl Grants<'_> {
     /// Port 0 is how a client picks its source, so any port's grant allows it. A wildcard with
     /// port 0 names no address at all: resolving binds that anyway.
     pub fn check_bind(&self, address: SocketAddr) -> Result<()> {
-        if address.ip().is_unspecified() && address.port() == 0 && !self.0.is_empty() {
+        if address.ip().is_unspecified() && address.port() == 0 && !self.list.is_empty() {
             return Ok(());
         }
         self.check(address, true, |port| [port, 0].contains(&address.port()))
@@ -48,7 +51,11 @@ impl Grants<'_> {
         let allows = |grant: &Grant| {
             grant.listens == listens && grant.ip == address.ip() && grant.port.is_none_or(&suffices)
         };
-        if self.0.iter().any(allows) { Ok(()) } else { Err(refusal(address, listens)) }
+        if self.any_address || self.list.iter().any(allows) {
+            Ok(())
+        } else {
+            Err(refusal(address, listens))
+        }
     }
 }
 
