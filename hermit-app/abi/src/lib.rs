@@ -13,6 +13,8 @@
 
 #![no_std]
 
+pub mod process;
+
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The owner of the ELF note that marks an image. The note's type is [`VERSION`].
