@@ -1,5 +1,5 @@
 //! Builds the images of the benchmarks, of the conformance suite and of Hermit OS's loader, and lists
-//! them for `image.rs` to embed.
+//! them for `image.rs` to embed. It also builds the C library, for `program` to embed.
 
 mod image_build;
 
@@ -34,11 +34,14 @@ fn main() {
     let mut table = String::new();
     let selection: Vec<_> = IMAGES.iter().flat_map(|name| ["-p", name]).collect();
     image_build::build_images(&workspace, target_dir, &selection);
+    image_build::build_library(&workspace, target_dir);
     let built = image_build::image_dir(target_dir);
     for name in IMAGES {
         // A copy, because a later build may replace the original while rustc reads it.
         fs::copy(built.join(name), out_dir.join(name)).expect("OUT_DIR is writable");
         table += &format!("({name:?}, include_bytes!({name:?})),");
     }
+    let library = built.join("libuniverbs_verbs.so");
+    fs::copy(library, out_dir.join("library.so")).expect("OUT_DIR is writable");
     fs::write(out_dir.join("images.rs"), format!("&[{table}]")).expect("OUT_DIR is writable");
 }

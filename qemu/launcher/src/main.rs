@@ -1,5 +1,5 @@
-//! The `univerbs` command. `boot` runs guests, `host` gives them a proxy, and each subcommand has a
-//! module of its own.
+//! The `univerbs` command. `boot` runs images and `program` runs Linux programs. `host` gives them a
+//! proxy, and each subcommand has a module of its own.
 
 mod bench;
 mod boot;
@@ -11,6 +11,7 @@ mod limits;
 mod manual;
 mod options;
 mod preload;
+mod program;
 mod resolve;
 mod run;
 mod service;
@@ -52,7 +53,7 @@ enum Command {
     /// Measure bandwidth, as ib_send_bw, ib_write_bw, ib_read_bw and ib_atomic_bw do
     #[command(after_help = BANDWIDTH_EXAMPLES, mut_args = hide_for(Kind::Bandwidth))]
     Bw(Box<bench::Flags>),
-    /// Boot an image built on hermit-app, or on Hermit OS
+    /// Boot an image built on hermit-app or Hermit OS, or run a Linux program on libibverbs
     Run(run::Flags),
     /// List the RDMA devices, with their ports and GIDs
     Devices(devices::Flags),

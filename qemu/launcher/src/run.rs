@@ -1,26 +1,31 @@
 //! `univerbs run`.
 
+use std::env;
+use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, value_parser};
 use hermit_app_abi::MAX_CPUS;
+use univerbs_proxy::Grant;
 
 use crate::boot::{self, Image, OutputSink, Plan};
 use crate::grants::{Address, parse_address};
 use crate::host::Host;
-use crate::options::Options;
+use crate::options::{GuestKind, Options};
+use crate::program::{self, Program};
 use crate::sockets;
+use crate::usage::{Usage, refuse};
 
 #[derive(Args)]
 pub struct Flags {
-    /// An ELF file built on hermit-app, or on Hermit OS
-    image: PathBuf,
+    /// An image built on hermit-app or Hermit OS, or with --guest process a Linux program
+    program: PathBuf,
 
-    /// What the guest's `args()` gives
+    /// The program's arguments
     #[arg(last = true)]
-    arguments: Vec<String>,
+    arguments: Vec<OsString>,
 
     /// The guest's processors, up to 64
     #[arg(long, value_name = "N", default_value = "1")]
@@ -54,20 +59,54 @@ impl OutputSink for Terminal {
     }
 }
 
+impl Flags {
+    fn grants(&self) -> Result<Vec<Grant>> {
+        let listening = self.cm_listen.iter().map(|address| address.grant(true));
+        listening.chain(self.cm_connect.iter().map(|address| address.grant(false))).collect()
+    }
+}
+
+/// A bare name that is no file here is looked for on the `PATH`.
+fn find(name: &Path) -> PathBuf {
+    if name.parent() != Some("".as_ref()) {
+        return name.into();
+    }
+    let path = env::var_os("PATH").unwrap_or_default();
+    let directories = [".".into()].into_iter().chain(env::split_paths(&path));
+    let mut places = directories.map(|directory| directory.join(name));
+    places.find(|place| place.is_file()).unwrap_or_else(|| name.into())
+}
+
 pub fn main(flags: Flags) -> Result<u8> {
-    let (image, host) = (Image::open(&flags.image)?, Host::find(&flags.options)?);
+    let (name, path) = (&flags.program, &find(&flags.program));
+    if !Image::is_linux_program(path) {
+        return boot(&flags, Image::open(path)?);
+    } else if flags.options.guest != GuestKind::Process {
+        refuse!(
+            "{} is not an image built on hermit-app or Hermit OS: to run a Linux program, give \
+             --guest process",
+            name.display()
+        );
+    }
+    let program = Program { path, name, arguments: &flags.arguments, grants: flags.grants()? };
+    program::run(&flags.options, Host::find(&flags.options)?, program)
+}
+
+fn boot(flags: &Flags, image: Image) -> Result<u8> {
+    let host = Host::find(&flags.options)?;
     let listeners = flags.listen.iter().map(|address| sockets::listen(address, address));
     let streams =
         listeners.chain(flags.connect.iter().map(|address| sockets::connect(address, address)));
-    let listening = flags.cm_listen.iter().map(|address| address.grant(true));
-    let grants = listening.chain(flags.cm_connect.iter().map(|address| address.grant(false)));
-    let name = flags.image.file_name().unwrap_or_default().to_string_lossy().into();
+    let text = |argument: &OsString| {
+        let refusal = || Usage(format!("an image takes arguments in UTF-8, unlike {argument:?}"));
+        argument.to_str().map(String::from).ok_or_else(refusal)
+    };
     let plan = Plan {
-        name,
-        arguments: flags.arguments,
+        name: flags.program.file_name().unwrap_or_default().to_string_lossy().into(),
+        arguments: flags.arguments.iter().map(text).collect::<Result<_, _>>()?,
         cpus: flags.cpus,
         streams: streams.collect::<Result<_>>()?,
-        grants: grants.collect::<Result<_>>()?,
+        grants: flags.grants()?,
     };
     boot::run(&flags.options, host, &image, vec![plan], &mut Terminal)
 }

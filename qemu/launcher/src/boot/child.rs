@@ -21,6 +21,16 @@ pub struct Child(Mutex<std::process::Child>);
 impl Child {
     /// Starts `command` with `inherited` open under the same numbers.
     pub fn spawn(mut command: Command, inherited: &[BorrowedFd<'_>]) -> io::Result<Self> {
+        // In a group of its own the child misses the terminal's Ctrl-C, and can end in order.
+        command.process_group(0);
+        Self::spawn_in_this_group(command, inherited)
+    }
+
+    /// As [`spawn`](Self::spawn), for a child that shares the terminal with the launcher.
+    pub fn spawn_in_this_group(
+        mut command: Command,
+        inherited: &[BorrowedFd<'_>],
+    ) -> io::Result<Self> {
         let inherited: Vec<RawFd> = inherited.iter().map(AsRawFd::as_raw_fd).collect();
         let launcher = getpid();
         let prepare = move || {
@@ -34,8 +44,6 @@ impl Child {
             }
             Ok(())
         };
-        // In a group of its own the child misses the terminal's Ctrl-C, and can end in order.
-        command.process_group(0);
         // SAFETY: `prepare` only makes system calls, which is allowed between fork and exec.
         unsafe { command.pre_exec(prepare) }.spawn().map(|child| Self(child.into()))
     }

@@ -50,16 +50,18 @@ impl Image {
     }
 
     pub fn open(path: &Path) -> Result<Self> {
-        let open = || {
-            // Opening a FIFO would otherwise wait for its writer.
-            let file = File::options()
-                .read(true)
-                .custom_flags(OFlags::NONBLOCK.bits() as i32)
-                .open(path)?;
-            ensure!(file.metadata()?.is_file(), "it is not a regular file");
-            Self::load("image", file)
-        };
+        let open = || Self::load("image", open_regular_file(path)?);
         open().map_err(|error| Usage(format!("cannot run {}: {error:#}", path.display())).into())
+    }
+
+    /// Whether `path` is something that Linux would run, and no image.
+    pub fn is_linux_program(path: &Path) -> bool {
+        let look = || -> Result<bool> {
+            let (mut file, mut start) = (open_regular_file(path)?, [0; 2]);
+            file.read_exact(&mut start)?;
+            Ok(start == *b"#!" || mark(&mut ElfStream::open_stream(file)?)?.is_none())
+        };
+        look().unwrap_or(false)
     }
 
     fn load(name: &str, mut source: impl Read + Seek) -> Result<Self> {
@@ -67,6 +69,14 @@ impl Image {
         source.rewind()?;
         Ok(Self { file: private_copy(name, source)?, kernel, least_memory })
     }
+}
+
+fn open_regular_file(path: &Path) -> Result<File> {
+    // Opening a FIFO would otherwise wait for its writer.
+    let file =
+        File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?;
+    ensure!(file.metadata()?.is_file(), "it is not a regular file");
+    Ok(file)
 }
 
 fn embedded_bytes(name: &str) -> Result<&'static [u8]> {
@@ -81,30 +91,33 @@ fn private_copy(name: &str, mut source: impl Read) -> io::Result<File> {
     File::open(memfd::path(&file))
 }
 
-fn inspect(mut source: impl Read + Seek) -> Result<(Kernel, u64)> {
-    const NO_IMAGE: &str = "it is not an image built on hermit-app or Hermit OS";
-
-    let file_bytes = source.seek(io::SeekFrom::End(0))?;
-    let mut elf = ElfStream::<LittleEndian, _>::open_stream(source).context(NO_IMAGE)?;
-    ensure!(elf.ehdr.e_machine == EM_X86_64, "{NO_IMAGE}: it is not for x86-64");
-
-    let segments = elf.segments().clone();
-    let mut version = None;
-    for segment in segments.iter().filter(|segment| segment.p_type == PT_NOTE) {
-        for note in elf.segment_data_as_notes(segment).context(NO_IMAGE)? {
+/// The kernel that a note of the file names, with the note's type.
+fn mark(elf: &mut ElfStream<LittleEndian, impl Read + Seek>) -> Result<Option<(Kernel, u64)>> {
+    ensure!(elf.ehdr.e_machine == EM_X86_64, "it is not for x86-64");
+    for segment in elf.segments().clone().iter().filter(|segment| segment.p_type == PT_NOTE) {
+        for note in elf.segment_data_as_notes(segment)? {
             let Note::Unknown(note) = note else { continue };
             match note.name_str() {
-                Ok(NOTE_NAME) => version = Some(note.n_type),
-                Ok(HERMIT_OS_NOTE) => {
-                    return Ok((Kernel::HermitOs, HERMIT_OS_BYTES + 2 * file_bytes));
-                }
+                Ok(NOTE_NAME) => return Ok(Some((Kernel::HermitApp, note.n_type))),
+                Ok(HERMIT_OS_NOTE) => return Ok(Some((Kernel::HermitOs, note.n_type))),
                 _ => {}
             }
         }
     }
-    match version {
+    Ok(None)
+}
+
+fn inspect(mut source: impl Read + Seek) -> Result<(Kernel, u64)> {
+    const NO_IMAGE: &str = "it is not an image built on hermit-app or Hermit OS";
+
+    let file_bytes = source.seek(io::SeekFrom::End(0))?;
+    let mut elf = ElfStream::open_stream(source).context(NO_IMAGE)?;
+    match mark(&mut elf).context(NO_IMAGE)? {
         None => bail!("{NO_IMAGE}: it is an ELF file without hermit-app's note"),
-        Some(version) if version != u64::from(VERSION) => bail!(
+        Some((Kernel::HermitOs, _)) => {
+            return Ok((Kernel::HermitOs, HERMIT_OS_BYTES + 2 * file_bytes));
+        }
+        Some((_, version)) if version != u64::from(VERSION) => bail!(
             "it has boot protocol {version} and this univerbs has {VERSION}; \
              rebuild it with the matching hermit-app"
         ),
@@ -112,7 +125,7 @@ fn inspect(mut source: impl Read + Seek) -> Result<(Kernel, u64)> {
     }
 
     let mut end = IMAGE;
-    for segment in segments.iter().filter(|segment| segment.p_type == PT_LOAD) {
+    for segment in elf.segments().iter().filter(|segment| segment.p_type == PT_LOAD) {
         end = end.max(segment.p_paddr.saturating_add(segment.p_memsz));
         let in_file = segment.p_offset.saturating_add(segment.p_filesz) <= file_bytes;
         ensure!(in_file && segment.p_paddr >= IMAGE && end < LOW_RAM_BYTES, "the image is damaged");

@@ -17,12 +17,14 @@ use std::time::Duration;
 use anyhow::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+pub use self::child::Child;
 pub use self::guest::Plan;
 use self::guest::{Attached, Guest};
 pub use self::image::Image;
 use self::job_control::Job;
 pub use self::output::OutputSink;
 use self::qemu::Accelerator;
+pub use self::ram::ram_file;
 use crate::host::Host;
 use crate::options::{Accel, GuestKind, Options};
 use crate::signals;

@@ -32,6 +32,17 @@ pub struct Ram {
     pub bytes: u64,
 }
 
+/// A file of `bytes`, with the seals that the proxy demands.
+pub fn ram_file(bytes: u64) -> Result<File> {
+    let create = || -> io::Result<File> {
+        let file = memfd::create("guest-ram")?;
+        file.set_len(bytes)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok(file)
+    };
+    create().context("cannot create the guest's RAM")
+}
+
 impl Ram {
     pub fn new(bytes: u64, image: &Image) -> Result<Self> {
         let needed = image.least_memory.next_multiple_of(LARGE_PAGE_BYTES);
@@ -42,13 +53,7 @@ impl Ram {
             );
             return Err(Usage(message).into());
         }
-        let create = || -> io::Result<File> {
-            let file = memfd::create("guest-ram")?;
-            file.set_len(bytes)?;
-            fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-            Ok(file)
-        };
-        Ok(Self { file: create().context("cannot create the guest's RAM")?, bytes })
+        Ok(Self { file: ram_file(bytes)?, bytes })
     }
 
     /// Where the file lies in guest-physical memory: one part below the PCI hole, the rest above.

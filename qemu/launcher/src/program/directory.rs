@@ -1,0 +1,71 @@
+//! The directory in which a program finds its libraries, and the socket by which it attaches.
+
+use std::ffi::OsString;
+use std::fs::{File, Permissions};
+use std::io::Write;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::{env, io, process};
+
+use hermit_app_abi::process::{DIRECTORY_VARIABLE, SOCKET};
+use rustix::net::{SocketAddrUnix, bind, listen};
+use tempfile::TempDir;
+
+use crate::boot::memfd;
+
+const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/library.so"));
+/// ld.so loads one file once, whatever its names. The vendors' libraries are among these because
+/// the stock ones need the private parts of the stock libibverbs.
+const NAMES: [&str; 4] = ["libibverbs.so.1", "librdmacm.so.1", "libmlx5.so.1", "libefa.so.1"];
+const BACKLOG: i32 = 1024;
+
+/// It holds only links and a socket, and is removed when dropped.
+pub struct Directory {
+    /// A short path to it, which has none of the characters that ld.so takes for separators.
+    path: String,
+    listener: OwnedFd,
+    /// In memory, so that it can be executed however the temporary directory is mounted.
+    _library: File,
+    _handle: File,
+    _directory: TempDir,
+}
+
+/// The path by which the launcher's descendants reach its open `file`.
+fn path_of(file: &File) -> String {
+    format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd())
+}
+
+impl Directory {
+    pub fn new() -> io::Result<Self> {
+        let private = Permissions::from_mode(0o700);
+        let directory =
+            tempfile::Builder::new().prefix("univerbs-").permissions(private).tempdir()?;
+        let (handle, mut library) = (File::open(&directory)?, memfd::create("libibverbs")?);
+        let path = path_of(&handle);
+        library.write_all(LIBRARY)?;
+        NAMES.iter().try_for_each(|name| symlink(path_of(&library), format!("{path}/{name}")))?;
+        let listener = univerbs_proxy::new_socket()?;
+        bind(&listener, &SocketAddrUnix::new(format!("{path}/{SOCKET}"))?)?;
+        listen(&listener, BACKLOG)?;
+        Ok(Self { path, listener, _library: library, _handle: handle, _directory: directory })
+    }
+
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+
+    /// The variables that lead a program here. The preloading also wins over a program's `RPATH`.
+    pub fn environment(&self) -> [(&str, OsString); 3] {
+        let inherited = |name| env::var_os(name).filter(|value| !value.is_empty());
+        let joined = |parts: [Option<OsString>; 2]| {
+            parts.into_iter().flatten().collect::<Vec<_>>().join(":".as_ref())
+        };
+        let (path, library) = (&self.path, format!("{}/{}", self.path, NAMES[0]));
+        [
+            (DIRECTORY_VARIABLE, path.into()),
+            ("LD_LIBRARY_PATH", joined([Some(path.into()), inherited("LD_LIBRARY_PATH")])),
+            // A sanitizer's runtime insists on being the first.
+            ("LD_PRELOAD", joined([inherited("LD_PRELOAD"), Some(library.into())])),
+        ]
+    }
+}
