@@ -34,6 +34,7 @@ pub fn describe() -> DeviceAttr {
         name: padded(crate::NAME),
         firmware: padded(env!("CARGO_PKG_VERSION")),
         node_guid: GUID_BASE,
+        vendor_id: (GUID_BASE >> 40) as u32,
         max_mr_size: u64::MAX,
         features: DeviceFeatures::ATOMICS
             | DeviceFeatures::MEMORY_WINDOWS

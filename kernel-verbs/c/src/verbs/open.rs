@@ -36,7 +36,8 @@ fn c_context(device: *mut ibv_device, async_fd: c_int) -> verbs_context {
     let context = ibv_context {
         device,
         ops,
-        cmd_fd: -1,
+        // It takes no commands, but programs expect a descriptor that is open.
+        cmd_fd: async_fd,
         async_fd,
         num_comp_vectors: 1,
         // This value says that a `verbs_context` surrounds the struct.
