@@ -93,6 +93,7 @@ commands! {
     CM_LEAVE_MULTICAST = 46, "rdma_leave_multicast", CmLeaveMulticast -> ();
     CM_GET_EVENT = 47, "rdma_get_cm_event", CmGetEvent -> CmEventRecord;
     ALLOC_TYPE_1_WINDOW = 48, "alloc_mw", AllocType1Window -> Keys;
+    SWAP_KEYS = 49, "rereg_mr", SwapKeys -> ();
 }
 
 wire_enum! {
@@ -221,6 +222,14 @@ wire_struct! {
         pub lkey: u32,
         /// The remote key.
         pub rkey: u32,
+    }
+
+    /// Gives each of two regions the other's keys. Neither may have a window bound to it.
+    pub struct SwapKeys {
+        /// One region.
+        pub first: Handle,
+        /// The other.
+        pub second: Handle,
     }
 
     /// Allocates a type 1 memory window.

@@ -46,6 +46,7 @@ fn every_record_has_its_specified_layout() {
         Keys: handle lkey rkey;
         AllocWindow: pd;
         AllocType1Window: pd;
+        SwapKeys: first second;
         CreateCq: depth ring;
         ResizeCq: cq depth ring;
         CreateQp: pd send_cq recv_cq srq capacity transport reserved;

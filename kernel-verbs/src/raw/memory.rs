@@ -3,11 +3,14 @@
 
 use alloc::format;
 use alloc::sync::Arc;
+use core::mem;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
 use kernel_verbs_abi::PAGE_BYTES;
-use kernel_verbs_abi::command::{AllocType1Window, AllocWindow, Keys, ObjectKind, RegisterMemory};
+use kernel_verbs_abi::command::{
+    AllocType1Window, AllocWindow, Keys, ObjectKind, RegisterMemory, SwapKeys,
+};
 use kernel_verbs_abi::verbs::{Access, Errno, Sge};
 use zerocopy::IntoBytes;
 
@@ -99,6 +102,16 @@ impl MemoryRegion {
         let object = Arc::new(Object::in_pd(&pd.0, ObjectKind::MR, keys.handle));
         object.set_memory(pages);
         Ok(Self { object, start, length, iova, lkey: keys.lkey, rkey: keys.rkey })
+    }
+
+    /// Exchanges keys with a region of the same context, for `ibv_rereg_mr`.
+    #[doc(hidden)]
+    pub fn swap_keys(&mut self, other: &mut Self) -> Result<()> {
+        let (first, second) = (self.object.handle(), other.object.handle());
+        self.object.context.call(&SwapKeys { first, second })?;
+        mem::swap(&mut self.lkey, &mut other.lkey);
+        mem::swap(&mut self.rkey, &mut other.rkey);
+        Ok(())
     }
 
     /// The key for local requests.

@@ -144,6 +144,11 @@ pub trait Device: Any + Send {
     ) -> Result<Registered>;
     /// Deregisters a region. After success the device never touches its memory again.
     fn deregister(&mut self, mr: MrId) -> Result<()>;
+    /// Makes each of two regions' identifiers, with its keys, stand for the other's memory, domain
+    /// and access.
+    fn swap_keys(&mut self, _first: MrId, _second: MrId) -> Result<()> {
+        Err(Error::new(Errno::EOPNOTSUPP, "a region's keys cannot move on this device"))
+    }
     /// Allocates a type 2 memory window, and returns its first key too.
     fn alloc_window(&mut self, pd: PdId) -> Result<(MwId, u32)>;
     /// As [`alloc_window`](Self::alloc_window), for type 1. It is asked only of a device that has

@@ -115,6 +115,7 @@ macro_rules! lookups {
 impl Context {
     lookups! {
         pd: PD, Body::Pd(id) => *id, PdId;
+        mr: MR, Body::Mr(id) => id, &mut MrId;
         cq: CQ, Body::Cq(relay) => relay, &mut Relay;
         qp: QP, Body::Qp(qp) => qp, &mut Qp;
         srq: SRQ, Body::Srq { id, .. } => *id, SrqId;

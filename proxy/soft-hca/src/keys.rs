@@ -1,6 +1,7 @@
 //! Memory regions and windows, by key. A key is an index above an 8-bit tag.
 
 use std::collections::VecDeque;
+use std::mem;
 
 use univerbs_device::{Access, Bind, Data, Errno, Error, Mapping, PdId, Result, Sge};
 
@@ -93,14 +94,27 @@ impl Keys {
         Ok((index, key))
     }
 
-    pub fn remove(&mut self, index: u32) -> Result<()> {
-        let windows = self.entries[index as usize].bound_windows;
-        if windows > 0 {
-            return Err(Error::new(
-                Errno::EBUSY,
-                format!("{windows} windows are bound to the region"),
-            ));
+    fn check_no_windows(&self, region: u32) -> Result<()> {
+        match self.entries[region as usize].bound_windows {
+            0 => Ok(()),
+            count => {
+                Err(Error::new(Errno::EBUSY, format!("{count} windows are bound to the region")))
+            }
         }
+    }
+
+    /// Each of two regions takes the other's index and key.
+    pub fn swap(&mut self, first: u32, second: u32) -> Result<()> {
+        self.check_no_windows(first).and(self.check_no_windows(second))?;
+        if let Ok([a, b]) = self.entries.get_disjoint_mut([first as usize, second as usize]) {
+            mem::swap(&mut a.grant, &mut b.grant);
+            mem::swap(&mut a.pd, &mut b.pd);
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, index: u32) -> Result<()> {
+        self.check_no_windows(index)?;
         self.revoke(index);
         let entry = &mut self.entries[index as usize];
         *entry = Entry::free(entry.key);

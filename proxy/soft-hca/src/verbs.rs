@@ -91,6 +91,10 @@ impl Device for SoftHca {
         self.keys.remove(mr.0)
     }
 
+    fn swap_keys(&mut self, first: MrId, second: MrId) -> Result<()> {
+        self.keys.swap(first.0, second.0)
+    }
+
     fn alloc_window(&mut self, pd: PdId) -> Result<(MwId, u32)> {
         self.keys.insert(pd, Kind::Type2Window).map(|(index, key)| (MwId(index), key))
     }

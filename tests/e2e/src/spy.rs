@@ -188,6 +188,7 @@ impl Device for Spied {
         fn alloc_pd(context: ContextId) -> PdId;
         fn register(pd: PdId, memory: Mapping, iova: u64, access: Access) -> Registered,
             record => record.regions.push((iova, memory.clone()));
+        fn swap_keys(first: MrId, second: MrId) -> ();
         fn alloc_window(pd: PdId) -> (MwId, u32);
         fn alloc_type_1_window(pd: PdId) -> (MwId, u32);
         fn create_cq(context: ContextId, depth: u32, cookie: Cookie) -> CqId;

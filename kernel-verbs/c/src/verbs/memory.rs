@@ -3,7 +3,7 @@
 use core::cell::UnsafeCell;
 use core::ffi::{c_int, c_void};
 
-use kernel_verbs::{Access, Error, raw};
+use kernel_verbs::{Access, Errno, Error, raw};
 
 use super::context::Kind;
 use super::convert;
@@ -123,7 +123,8 @@ pub unsafe extern "C" fn ibv_reg_mr(
     unsafe { ibv_reg_mr_iova2(pd, addr, length, addr.addr() as u64, access) }
 }
 
-/// Registers anew and then gives up the old region, so the keys change. A failure changes nothing.
+/// Registers anew and then gives up the old region. A failure changes nothing. The keys stay where
+/// the device can move them: the specification lets them change, but programs count on them.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ibv_rereg_mr(
     mr: *mut ibv_mr,
@@ -150,13 +151,18 @@ pub unsafe extern "C" fn ibv_rereg_mr(
             request.access = access;
         }
         // SAFETY: the domain is the region's own, or is covered by the C contract.
-        let (c, registration) = unsafe { request.register() }?;
+        let (mut c, mut new) = unsafe { request.register() }?;
         if c.context != mr.context_pointer() {
             return Err(INVALID);
         }
-        mr.deregister()?;
         // SAFETY: by the C contract, nothing else uses the region during this call.
-        unsafe { (*mr.c.get(), *mr.registration.get()) = (c, registration) };
+        match new.raw.swap_keys(unsafe { &mut (*mr.registration.get()).raw }) {
+            Ok(()) => (c.lkey, c.rkey) = (new.raw.lkey(), new.raw.rkey()),
+            Err(Error::Verb { errno: Errno::EOPNOTSUPP, .. }) => mr.deregister()?,
+            Err(error) => return Err(error.into()),
+        }
+        // SAFETY: as above. This drops the old region.
+        unsafe { (*mr.c.get(), *mr.registration.get()) = (c, new) };
         Ok(())
     });
     if errno == 0 { 0 } else { IBV_REREG_MR_ERR_INPUT }

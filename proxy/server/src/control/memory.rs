@@ -2,7 +2,7 @@
 
 use kernel_verbs_abi::command::{
     AllocPd, AllocType1Window, AllocWindow, Keys, Open, OpenRing, PageRun, RegisterMemory,
-    RingLocation,
+    RingLocation, SwapKeys,
 };
 use kernel_verbs_abi::shared::LINE_BYTES;
 use kernel_verbs_abi::submission::{MAX_RINGS, MAX_SLOTS, MIN_SLOTS};
@@ -122,6 +122,14 @@ impl Hypercall<'_> {
             let handle = this.insert(Body::Mr(region.mr), &[pd], usage)?;
             Ok(Keys { handle, lkey: region.lkey, rkey: region.rkey })
         })
+    }
+
+    pub(super) fn swap_keys(&mut self, SwapKeys { first, second }: SwapKeys) -> Result<()> {
+        let (first_id, second_id) = (*self.context()?.mr(first)?, *self.context()?.mr(second)?);
+        self.host.device.swap_keys(first_id, second_id)?;
+        *self.context()?.mr(first)? = second_id;
+        *self.context()?.mr(second)? = first_id;
+        Ok(())
     }
 
     pub(super) fn alloc_window(&mut self, AllocWindow { pd }: AllocWindow) -> Result<Keys> {

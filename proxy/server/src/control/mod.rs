@@ -95,6 +95,7 @@ impl Hypercall<'_> {
             }),
             Verb::ALLOC_PD => self.run(Self::alloc_pd),
             Verb::REGISTER_MEMORY => self.run(Self::register),
+            Verb::SWAP_KEYS => self.run(Self::swap_keys),
             Verb::ALLOC_WINDOW => self.run(Self::alloc_window),
             Verb::ALLOC_TYPE_1_WINDOW => self.run(Self::alloc_type_1_window),
             Verb::CREATE_CQ => self.run(Self::create_cq),

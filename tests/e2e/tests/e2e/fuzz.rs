@@ -137,7 +137,14 @@ impl Session<'_> {
                     Some(Kind::MR),
                 )
             }
-            2 => self.call(AllocWindow { pd }, &[], Some(Kind::MW)),
+            2 => match self.rng.u8(..4) {
+                0 => {
+                    let [first, second] = [Kind::MR; 2].map(|kind| self.pick(kind));
+                    self.call(SwapKeys { first, second }, &[], None)
+                }
+                1 => self.call(AllocType1Window { pd }, &[], Some(Kind::MW)),
+                _ => self.call(AllocWindow { pd }, &[], Some(Kind::MW)),
+            },
             3 => self.call(CreateCq { depth: small, ring }, &page, Some(Kind::CQ)),
             4 => self.call(ResizeCq { cq, depth: small, ring }, &page, None),
             5 => {
