@@ -28,6 +28,9 @@ pub enum Attempt {
     Unfinished(usize),
     /// The peer has no receive, and asks for the delay with this code.
     NotReady(u8),
+    /// On UC or UD the peer has no receive. One that it has posted may still lie in its ring, so
+    /// the message is dropped only if there is none at the proxy's next turn either.
+    Early,
     Unanswered,
 }
 

@@ -238,6 +238,7 @@ impl SoftHca {
     #[cold]
     fn handle_fault(&mut self, id: QpId, responder: QpId, fault: Fault) -> Attempt {
         let reliable = self.qp(id).init.transport == QpType::RC;
+        let has_waited = self.qp(id).head.rnr_naks > 0;
         let qp = self.qps.get_mut(responder.index()).expect("the QP exists");
         let status = match fault {
             Fault::Local(status) => return Attempt::Finished(status),
@@ -247,6 +248,7 @@ impl SoftHca {
                 }
                 remote
             }
+            Fault::NoReceive if !reliable && !has_waited => return Attempt::Early,
             _ if !reliable => return Attempt::Finished(WcStatus::SUCCESS),
             Fault::Unanswered => return Attempt::Unanswered,
             Fault::NoReceive => {

@@ -62,6 +62,10 @@ impl SoftHca {
             if let Some(receiver) = self.find_qp(id, qpn)
                 && port::guest_at(&address) == Some(self.qp(receiver).guest)
             {
+                let is_ready = self.qps[receiver.index()].next_receive(&self.srqs).is_some();
+                if !is_ready && self.qp(id).head.rnr_naks == 0 {
+                    return Attempt::Early;
+                }
                 self.deliver(&datagram, receiver);
             }
         } else if *budget == 0 {

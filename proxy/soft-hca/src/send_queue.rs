@@ -277,6 +277,10 @@ impl SoftHca {
         let (delay, failure) = match attempt {
             Attempt::Finished(_) => return,
             Attempt::Unfinished(copied) => return head.copied = copied,
+            Attempt::Early => {
+                head.rnr_naks = 1;
+                (Duration::ZERO, None)
+            }
             Attempt::NotReady(_) if attr.rnr_retry == RETRY_FOR_EVER => {
                 head.rnr_naks = 1;
                 (ENDLESS_RETRY_PERIOD, None)
