@@ -82,15 +82,17 @@ impl Cq {
     /// Passes at most `most` completions to `take`, each with its index, and returns how many.
     #[inline(always)]
     pub fn poll(&self, most: usize, take: impl FnMut(usize, WorkCompletion)) -> Result<usize> {
+        // The yield comes first, so that a program never acts on an answer from before it.
+        let mut empty_polls = self.empty_polls.load(Relaxed);
+        if empty_polls >= EMPTY_POLLS_PER_YIELD {
+            yield_now();
+            empty_polls = 0;
+        }
         let count = match &self.notifier {
             None => self.raw.poll_each(most, take)?,
             Some((notifier, _)) => notifier.poll(most, take)?,
         };
-        let empty_polls = if count == 0 { self.empty_polls.load(Relaxed) + 1 } else { 0 };
-        self.empty_polls.store(empty_polls % EMPTY_POLLS_PER_YIELD, Relaxed);
-        if empty_polls == EMPTY_POLLS_PER_YIELD {
-            yield_now();
-        }
+        self.empty_polls.store(if count == 0 { empty_polls + 1 } else { 0 }, Relaxed);
         Ok(count)
     }
 
