@@ -64,6 +64,8 @@ pub struct CmIdState {
     pub cookie: Option<Cookie>,
     /// The events that the guest has not taken, oldest first.
     pub events: VecDeque<QueuedCmEvent>,
+    /// It takes connection requests.
+    pub is_listening: bool,
     /// A group keeps its place in the list until it is left.
     groups: Vec<Option<IpAddr>>,
 }
@@ -71,7 +73,8 @@ pub struct CmIdState {
 impl CmIdState {
     /// That of a new identifier.
     pub fn new(context: ContextId, port_space: PortSpace, cookie: Option<Cookie>) -> Self {
-        Self { context, port_space, cookie, events: VecDeque::new(), groups: Vec::new() }
+        let (events, is_listening, groups) = Default::default();
+        Self { context, port_space, cookie, events, is_listening, groups }
     }
 
     /// Queues `event`, and returns what [`Progress`](super::Progress) must report in order to

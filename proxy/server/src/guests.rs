@@ -1,11 +1,9 @@
 //! The guests of one proxy: how they attach and detach, and one turn of serving them all.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 
-use kernel_verbs_abi::command::ObjectKind;
 use kernel_verbs_abi::mailbox::{DataPath, Greeting, MAILBOX_BYTES, ready_bit_of_stream};
 use kernel_verbs_abi::sleep::Activity;
 use kernel_verbs_abi::{OLDEST_VERSION, VERSION};
@@ -23,8 +21,9 @@ use crate::mapped::Mapped;
 use crate::poller::{Token, signal};
 use crate::protocol::{self, Attach, MAX_GUESTS, Reply};
 use crate::ram::Ram;
-use crate::status::{GuestStatus, Status};
+use crate::status::{Status, Traffic};
 use crate::streams::Stream;
+use crate::survey::survey;
 use crate::violation::Violation;
 
 pub(crate) struct Guests {
@@ -236,7 +235,8 @@ impl Guests {
         self.host.poller.remove(guest.doorbell.as_fd());
         self.host.poller.remove(socket.as_fd());
         guest.streams.drain(..).for_each(|stream| stream.close(&self.host.poller));
-        tracing::info!(guest = guest.identity.serial, reason, "detached");
+        let Traffic { sends, send_bytes, .. } = guest.traffic;
+        tracing::info!(guest = guest.identity.serial, reason, sends, send_bytes, "detached");
         self.host.guest_count = self.attached.len();
         // A turn walks over the vacant entries too.
         self.attached.shrink_to_fit();
@@ -249,8 +249,10 @@ impl Guests {
     }
 
     pub fn status(&mut self) -> Status {
-        let guests = self.iter_mut().map(|guest| status_of(guest)).collect();
-        Status::new(&mut *self.host.device, self.host.quotas, guests)
+        let device = &mut *self.host.device;
+        let guests = self.attached.iter().map(|(_, attached)| survey(&attached.guest, device));
+        let guests = guests.collect();
+        Status::new(device, self.host.quotas, guests)
     }
 }
 
@@ -259,24 +261,4 @@ fn sealed_mailbox_file() -> io::Result<OwnedFd> {
     ftruncate(&file, MAILBOX_BYTES as u64)?;
     fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file)
-}
-
-fn status_of(guest: &Guest) -> GuestStatus {
-    let mut objects = BTreeMap::new();
-    for (_, context) in guest.contexts.iter() {
-        let kinds = context.objects.iter().map(|(_, object)| object.body.kind());
-        kinds.chain([ObjectKind::CONTEXT]).for_each(|kind| *objects.entry(kind).or_default() += 1);
-    }
-    let named = |(kind, count)| (format!("{kind:?}").to_lowercase(), count);
-    GuestStatus {
-        id: guest.identity.serial,
-        name: guest.identity.name.clone(),
-        pid: guest.identity.pid,
-        objects: objects.into_iter().map(named).collect(),
-        registered_bytes: guest.usage.registered_bytes,
-        queue_bytes: guest.usage.queue_bytes,
-        mappings: guest.usage.mappings,
-        traffic: guest.traffic,
-        ..GuestStatus::default()
-    }
 }

@@ -37,6 +37,7 @@ mod status;
 mod streams;
 mod submit;
 mod supervisor;
+mod survey;
 mod violation;
 
 pub use kernel_verbs_abi::mailbox::DataPath;

@@ -1,6 +1,7 @@
 //! What `univerbs proxy --status` shows.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 use univerbs_device::{Description, Device};
@@ -40,6 +41,9 @@ pub struct GuestStatus {
     pub stale: bool,
     /// Its objects, counted by kind.
     pub objects: BTreeMap<String, u64>,
+    /// Where its connection manager listens.
+    #[serde(default)]
+    pub listeners: Vec<SocketAddr>,
     /// Its registered memory, in whole pages.
     pub registered_bytes: u64,
     /// The host memory that its queues may take.

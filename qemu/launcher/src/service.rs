@@ -160,6 +160,7 @@ fn print_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
             "  objects: {}",
             if objects.is_empty() { "none".into() } else { objects.join(", ") }
         )?;
+        guest.listeners.iter().try_for_each(|address| writeln!(out, "  listens: {address}"))?;
         writeln!(
             out,
             "  memory:  {} bytes registered, {} in queues, {} mappings",

@@ -109,6 +109,7 @@ impl Hypercall<'_> {
             self.manager().bind_addr(id, address)?;
         }
         self.manager().listen(id, backlog)?;
+        self.manager().state(id).is_listening = true;
         self.charge_to(handle, usage)
     }
 
