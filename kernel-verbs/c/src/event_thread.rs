@@ -8,9 +8,12 @@ use alloc::task::Wake;
 use alloc::vec::Vec;
 use core::future::poll_fn;
 use core::pin::Pin;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::SeqCst;
 use core::task::{Context, Poll, Waker};
+use core::time::Duration;
 
-use kernel_verbs::internal::Mutex;
+use kernel_verbs::internal::{Mutex, futex_wait, futex_wake};
 use kernel_verbs::time::Deadline;
 use kernel_verbs::{Errno, Executor};
 
@@ -23,7 +26,7 @@ static THREAD: PerProcess<Mutex<Thread>> = PerProcess::new();
 #[derive(Default)]
 struct Thread {
     is_started: bool,
-    has_ended: bool,
+    is_device_lost: bool,
     tasks: Vec<Weak<Slot>>,
     woken: VecDeque<Arc<Slot>>,
     waker: Option<Waker>,
@@ -39,7 +42,7 @@ pub(crate) struct Task(Arc<Slot>);
 pub(crate) fn spawn(future: impl Future<Output = ()> + Send + 'static) -> Result<Task> {
     let slot = Arc::new(Slot(Mutex::new(Some(Box::pin(future)))));
     let mut thread = THREAD.get().lock();
-    if thread.has_ended {
+    if thread.is_device_lost {
         return Err(Errno::EIO.into());
     } else if !thread.is_started {
         system().spawn_thread(main)?;
@@ -56,7 +59,7 @@ pub(crate) fn spawn(future: impl Future<Output = ()> + Send + 'static) -> Result
 
 fn main() {
     let thread = THREAD.get();
-    let run_woken = poll_fn(|task| {
+    let mut run_woken = poll_fn(|task| {
         thread.lock().waker = Some(task.waker().clone());
         loop {
             let Some(slot) = thread.lock().woken.pop_front() else { return Poll::<()>::Pending };
@@ -64,10 +67,30 @@ fn main() {
         }
     });
     // Only the loss of the device ends this.
-    let _ = Executor::new().block_on(Deadline::NEVER, run_woken);
-    thread.lock().has_ended = true;
+    let _ = Executor::new().block_on(Deadline::NEVER, &mut run_woken);
+    thread.lock().is_device_lost = true;
     let tasks = core::mem::take(&mut thread.lock().tasks);
     tasks.iter().filter_map(Weak::upgrade).for_each(Slot::poll);
+
+    // The program may yet begin to wait, and a task must then tell it of the loss.
+    let flag = Arc::<Flag>::default();
+    let waker = Waker::from(flag.clone());
+    loop {
+        flag.0.store(0, SeqCst);
+        let _ = Pin::new(&mut run_woken).poll(&mut Context::from_waker(&waker));
+        futex_wait(&flag.0, 0, Duration::MAX);
+    }
+}
+
+/// A waker that needs no device.
+#[derive(Default)]
+struct Flag(AtomicU32);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(1, SeqCst);
+        futex_wake(&self.0);
+    }
 }
 
 impl Slot {

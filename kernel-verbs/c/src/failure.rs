@@ -1,12 +1,12 @@
 //! How a failure reaches C: as a return value, in `errno`, and sometimes as a line for the user.
 
 use core::ffi::c_int;
-use core::ptr;
-use core::sync::atomic::AtomicBool;
-use core::sync::atomic::Ordering::Relaxed;
+use core::{mem, ptr};
 
+use kernel_verbs::internal::Mutex;
 use kernel_verbs::{Errno, Error};
 
+use crate::per_process::PerProcess;
 use crate::system::system;
 
 /// The `errno` of a failed call. Converting an [`Error`] to it shows the error's message.
@@ -28,7 +28,9 @@ impl From<Errno> for Failure {
 impl From<Error> for Failure {
     #[cold]
     fn from(error: Error) -> Self {
-        static LOSS_REPORTED: AtomicBool = AtomicBool::new(false);
+        // It stays locked until the line is out, so that no other thread ends the program first.
+        static LOSS_REPORTED: PerProcess<Mutex<bool>> = PerProcess::new();
+        let mut is_reported = matches!(error, Error::Lost(_)).then(|| LOSS_REPORTED.get().lock());
         let errno = match error {
             Error::Verb { errno, .. } => errno,
             Error::TimedOut => Errno::ETIMEDOUT,
@@ -37,7 +39,9 @@ impl From<Error> for Failure {
         // Quotas and grants are set on the command line, and the message names the flag.
         // Memory can be refused for reasons that Linux's own devices do not have.
         let needs_words = match error {
-            Error::Lost(_) => !LOSS_REPORTED.swap(true, Relaxed),
+            _ if let Some(is_reported) = &mut is_reported => {
+                !mem::replace(&mut **is_reported, true)
+            }
             Error::Verb { verb: "reg_mr", .. } if errno != Errno::EINVAL => true,
             _ => matches!(errno, Errno::EDQUOT | Errno::EACCES),
         };
