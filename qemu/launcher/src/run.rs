@@ -21,9 +21,10 @@ use crate::usage::{Usage, refuse};
 #[derive(Args)]
 pub struct Flags {
     /// An image built on hermit-app or Hermit OS, or with --guest process a Linux program
-    program: PathBuf,
+    #[arg(required_unless_present = "arguments")]
+    program: Option<PathBuf>,
 
-    /// The program's arguments
+    /// The program's arguments. If no program comes before the `--`, the first of these is it
     #[arg(last = true)]
     arguments: Vec<OsString>,
 
@@ -77,10 +78,11 @@ fn find(name: &Path) -> PathBuf {
     places.find(|place| place.is_file()).unwrap_or_else(|| name.into())
 }
 
-pub fn main(flags: Flags) -> Result<u8> {
-    let (name, path) = (&flags.program, &find(&flags.program));
+pub fn main(mut flags: Flags) -> Result<u8> {
+    let name = &flags.program.take().unwrap_or_else(|| flags.arguments.remove(0).into());
+    let path = &find(name);
     if !Image::is_linux_program(path) {
-        return boot(&flags, Image::open(path)?);
+        return boot(&flags, name, Image::open(path)?);
     } else if flags.options.guest != GuestKind::Process {
         refuse!(
             "{} is not an image built on hermit-app or Hermit OS: to run a Linux program, give \
@@ -92,7 +94,7 @@ pub fn main(flags: Flags) -> Result<u8> {
     program::run(&flags.options, Host::find(&flags.options)?, program)
 }
 
-fn boot(flags: &Flags, image: Image) -> Result<u8> {
+fn boot(flags: &Flags, name: &Path, image: Image) -> Result<u8> {
     let host = Host::find(&flags.options)?;
     let listeners = flags.listen.iter().map(|address| sockets::listen(address, address));
     let streams =
@@ -102,7 +104,7 @@ fn boot(flags: &Flags, image: Image) -> Result<u8> {
         argument.to_str().map(String::from).ok_or_else(refusal)
     };
     let plan = Plan {
-        name: flags.program.file_name().unwrap_or_default().to_string_lossy().into(),
+        name: name.file_name().unwrap_or_default().to_string_lossy().into(),
         arguments: flags.arguments.iter().map(text).collect::<Result<_, _>>()?,
         cpus: flags.cpus,
         streams: streams.collect::<Result<_>>()?,
