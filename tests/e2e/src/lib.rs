@@ -5,7 +5,9 @@
 //! `#[ignore = "needs rxe"]` or `#[ignore = "needs kvm"]` runs in the lab, by `tests/run lab NAME`.
 
 mod awkward;
+mod c_programs;
 mod command_line;
+mod network;
 mod process;
 mod products;
 mod raw_guest;
@@ -15,7 +17,9 @@ mod spy;
 mod user;
 
 pub use awkward::Awkward;
+pub use c_programs::{c_program, c_program_on_static_library};
 pub use command_line::command;
+pub use network::PrivateNetwork;
 pub use process::{Finished, Running, eventually, run, spawn};
 pub use products::{binary, build_everything, hermit_os_image, image, in_lab, workspace};
 pub use raw_guest::{Failure, RawContext, RawGuest, RawQp, sealed_ram};

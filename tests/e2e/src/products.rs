@@ -81,6 +81,7 @@ pub fn hermit_os_image(name: &str) -> String {
 pub fn build_everything() -> PathBuf {
     binary();
     crate::awkward::directory();
+    crate::c_program("verbs");
     build_images(&["--bins"]);
     image_build::image_dir(&target_dir())
 }

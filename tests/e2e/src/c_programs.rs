@@ -1,0 +1,38 @@
+//! The programs of tests/c, built as any program on libibverbs is.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::process::Command;
+use std::sync::Mutex;
+
+use crate::products::{image_build, target_dir};
+use crate::{in_lab, run, workspace};
+
+/// The path of the program whose source is `tests/c/NAME.c`, linked with the distribution's libraries.
+pub fn c_program(name: &str) -> String {
+    let compiler = if name.starts_with("mpi") { "mpicc" } else { "cc" };
+    compile(compiler, name, name, &["-libverbs", "-lrdmacm"])
+}
+
+/// As [`c_program`], with our static library inside.
+pub fn c_program_on_static_library(name: &str) -> String {
+    image_build::build_library(workspace(), &target_dir());
+    let library = image_build::image_dir(&target_dir()).join("libuniverbs_verbs.a");
+    compile("cc", name, &format!("{name}-static"), &[&library.display().to_string()])
+}
+
+fn compile(compiler: &str, source: &str, name: &str, libraries: &[&str]) -> String {
+    static BUILT: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+
+    let directory = target_dir().join("c-programs");
+    let program = directory.join(name).display().to_string();
+    let mut built = BUILT.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    if !in_lab() && !built.contains(name) {
+        fs::create_dir_all(directory).expect("the target directory is writable");
+        let mut command = Command::new(compiler);
+        command.args(["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", &program]);
+        run(command.arg(workspace().join(format!("tests/c/{source}.c"))).args(libraries)).success();
+        built.insert(name.into());
+    }
+    program
+}
