@@ -15,6 +15,7 @@ mod speed;
 mod spinning;
 mod statistics;
 mod steady;
+mod stock;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -51,12 +52,14 @@ const FURTHER: &[Section] = &[
     section("cores", spinning::scarce_cores, "fewer cores than busy threads"),
     section("fairness", sharing::fairness, "a quiet guest beside one that floods"),
     section("growth", sharing::growth, "time and memory with many guests and QPs"),
+    section("stock", stock::beside_our_benchmarks, "stock perftest beside our own benchmarks"),
     section("hermit-os", guests::hermit_os, "Hermit OS beside hermit-app"),
     section("ipoib", guests::ipoib, "TCP over IPoIB"),
 ];
 const IN_THE_LAB: &[Section] = &[
     section("control-path", rxe::control_path, "registering and connecting, beside native rxe"),
     section("rxe", rxe::against_stock, "our client beside stock perftest's"),
+    section("stock-in-lab", stock::beside_rxe, "stock perftest on soft0 and on rxe"),
 ];
 
 /// Measures univerbs beside its yardsticks, and prints Markdown tables. Keep the machine idle
@@ -72,7 +75,7 @@ struct Flags {
     /// Measure small messages only while the floor is about this many µs [default: its usual value]
     #[arg(long, value_name = "MICROSECONDS")]
     floor: Option<f64>,
-    /// What to measure. The last two run in the lab [default: from latency to overheads]
+    /// What to measure. The last three run in the lab [default: from latency to overheads]
     #[arg(value_name = "SECTION", value_parser = section_names())]
     sections: Vec<String>,
 }

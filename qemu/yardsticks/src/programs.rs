@@ -67,7 +67,11 @@ fn stock(program: &str, flags: &str) -> Command {
 
 /// The numbers in the last row of a stock client's table.
 pub fn last_row(program: &str, flags: &str) -> Vec<f64> {
-    let table = run(&mut stock(program, flags)).success().stdout;
+    last_row_of(&mut stock(program, flags))
+}
+
+pub fn last_row_of(client: &mut Command) -> Vec<f64> {
+    let table = run(client).success().stdout;
     let numbers = |row: &str| row.split_whitespace().map(|field| field.parse().ok()).collect();
     let row = table.lines().filter_map(numbers).rfind(|row: &Vec<f64>| row.len() > 3);
     row.unwrap_or_else(|| panic!("no row in {table}"))
