@@ -231,6 +231,15 @@ impl Session<'_> {
             17 => self.call(CmLeaveMulticast { id, group }, &[], None),
             18..23 => self.call(CmNextEvent { id }, &[], None),
             23..28 => self.call(CmGetEvent { id }, &[], None),
+            // Chance alone hardly ever finds this order of calls.
+            28 => {
+                let port_space = PortSpace::UDP;
+                self.call(CmCreateId { port_space }, &[], Some(ObjectKind::CM_ID))?;
+                let id = self.objects.last().map_or(id, |&(_, newest)| newest);
+                self.call(CmResolveAddr { id, timeout_ms, address: group }, &[], None)?;
+                self.call(CmJoinMulticast { id, send_only: small, group }, &[], None)?;
+                (0..2).try_for_each(|_| self.call(CmGetEvent { id }, &[], None))
+            }
             _ => self.call(CmStep { id, step, qp, param: ConnParam::default() }, &[], None),
         }
     }
