@@ -24,8 +24,8 @@ const fn test(name: [&'static str; 3], field: &'static str, column: usize) -> Te
 const TESTS: [Test; 4] = [
     test(["lat", "write", "-I 0 -n 1000"], "t_typical_us", 4),
     test(["lat", "read", "-n 20000"], "t_typical_us", 4),
-    test(["bw", "write", "-I 0 -s 65536 -n 5000"], "bw_avg_mib_s", 3),
-    test(["bw", "write", "-I 0 -s 2 -n 200000 --noPeak"], "msg_rate_mpps", 4),
+    test(["bw", "write", "-I 0 -s 65536 -D 2"], "bw_avg_mib_s", 3),
+    test(["bw", "write", "-I 0 -s 2 -D 2"], "msg_rate_mpps", 4),
 ];
 
 impl Test {
