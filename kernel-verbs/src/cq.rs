@@ -36,12 +36,11 @@ impl Completion {
     /// Turns a failure into an [`Error`], and drops its buffers.
     #[inline(always)]
     pub fn check(self) -> Result<Self> {
-        match self.wc {
-            WorkCompletion { status: WcStatus::SUCCESS, .. } => Ok(self),
-            WorkCompletion { status, qp_number, .. } => {
-                Err(Error::Completion { status, qp_number })
-            }
+        if self.wc.status == WcStatus::SUCCESS {
+            return Ok(self);
         }
+        core::hint::cold_path();
+        Err(Error::completion(self.wc))
     }
 
     /// The buffers of the unsignalled sends before this request, then its own, in order.

@@ -1,8 +1,9 @@
 //! How verbs fail.
 
+use alloc::format;
 use alloc::string::String;
 
-use kernel_verbs_abi::verbs::{Errno, Opcode, QpState, QpType, WcStatus};
+use kernel_verbs_abi::verbs::{Errno, Opcode, QpState, QpType, WcOpcode, WcStatus, WorkCompletion};
 
 use crate::connect_error::ConnectError;
 
@@ -28,13 +29,21 @@ pub enum Error {
     #[error(transparent)]
     Post(#[from] PostError),
     /// A request completed with an error.
-    #[error("a request on QP {qp_number:#x} ended with \"{status}\"{}", explain(*.status))]
+    #[error(
+        "request {id} on QP {qp_number:#x}{} ended with \"{status}\"{}",
+        .request.map(|request| format!(" ({request})")).unwrap_or_default(),
+        explain(*.status)
+    )]
     #[non_exhaustive]
     Completion {
         /// Its outcome.
         status: WcStatus,
         /// Its queue pair.
         qp_number: u32,
+        /// The identifier that it was posted with.
+        id: u64,
+        /// What it asked for, if the device knows.
+        request: Option<FailedRequest>,
     },
     /// A connection by address was not made, or has ended.
     #[error(transparent)]
@@ -52,7 +61,34 @@ pub enum Error {
     Lost(String),
 }
 
+/// What a request that has failed asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FailedRequest {
+    /// Its operation.
+    pub opcode: WcOpcode,
+    /// As [`WorkCompletion::failed_address`] gives it. Inline data has no local address, and gives 0.
+    pub address: u64,
+    /// The length of its message, or for a receive that of its buffers.
+    pub length: u32,
+}
+
+impl core::fmt::Display for FailedRequest {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        write!(f, "{} of {} bytes", self.opcode, self.length)?;
+        if self.address == 0 { Ok(()) } else { write!(f, " at {:#x}", self.address) }
+    }
+}
+
 impl Error {
+    /// Inlined, so that a completion that has succeeded need not be put in memory.
+    #[inline(always)]
+    pub(crate) fn completion(wc: WorkCompletion) -> Self {
+        let WorkCompletion { status, qp_number, id, opcode, byte_len: length, .. } = wc;
+        let request = wc.failed_address().map(|address| FailedRequest { opcode, address, length });
+        Self::Completion { status, qp_number, id, request }
+    }
+
     /// The errno of a refused verb.
     pub fn errno(&self) -> Option<Errno> {
         match self {
@@ -72,11 +108,15 @@ fn explain(status: WcStatus) -> &'static str {
             ": the peer did not answer. It may have ended, or the address or GID index leads nowhere"
         }
         WcStatus::RNR_RETRY_EXCEEDED => ": the peer has posted no receive",
-        WcStatus::REMOTE_ACCESS_ERROR => ": check the remote key, range and access flags",
+        WcStatus::REMOTE_ACCESS_ERROR => {
+            ": check the remote key, range and access flags. On soft0, the peer's --trace says which"
+        }
         WcStatus::REMOTE_INVALID_REQUEST => {
             ": the peer's receive is too short, or its QP does not allow the operation"
         }
-        WcStatus::LOCAL_PROTECTION_ERROR => ": check the memory's key, range and protection domain",
+        WcStatus::LOCAL_PROTECTION_ERROR => {
+            ": check the memory's key, range and protection domain. On soft0, --trace says which"
+        }
         WcStatus::LOCAL_LENGTH_ERROR => {
             ": the message is longer than the buffer or the path allows"
         }

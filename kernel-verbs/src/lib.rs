@@ -92,7 +92,7 @@ pub use address::{AddressHandle, Remote};
 pub use attach::attach;
 pub use context::Context;
 pub use cq::{Completion, CompletionQueue};
-pub use error::{Error, PostError, Result};
+pub use error::{Error, FailedRequest, PostError, Result};
 pub use event::{AsyncEvent, Subject};
 pub use executor::{Executor, JoinHandle, Spawner};
 pub use link::{Counters, counters, stop_requested};

@@ -43,6 +43,8 @@ pub struct Progress {
     pub touched_guests: Vec<GuestId>,
     /// Asynchronous events.
     pub events: Vec<Event>,
+    /// Why requests have failed, in words. Each may be shown only to its guest, and in the log.
+    pub diagnoses: Vec<(GuestId, String)>,
     /// Set if the device did work, or has more that it could do at once.
     pub busy: bool,
 }

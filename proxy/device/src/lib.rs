@@ -14,6 +14,7 @@
 //! Everything else comes from an untrusted guest: keys, addresses, lengths, attribute values, masks,
 //! port numbers, and how many requests are outstanding.
 
+mod activity;
 mod connections;
 mod error;
 mod events;
@@ -32,6 +33,7 @@ pub use kernel_verbs_abi::completion::Entry as CqEntry;
 pub use kernel_verbs_abi::verbs::*;
 pub use request::{Bind, Data, PostRefusal, Posted, ReceiveList, SendList, SendRequest, Target};
 
+pub use crate::activity::{QpActivity, RequestSummary, Setbacks, completion_opcode};
 pub use crate::error::{Error, Result};
 pub use crate::events::{Event, Progress, Subject};
 pub use crate::ids::*;
@@ -172,6 +174,8 @@ pub trait Device: Any + Send {
     fn modify_qp(&mut self, qp: QpId, attr: &QpAttr, mask: QpAttrMask) -> Result<()>;
     /// A queue pair's state and attributes.
     fn query_qp(&mut self, qp: QpId) -> Result<QpAttr>;
+    /// What a queue pair is doing.
+    fn inspect_qp(&mut self, qp: QpId) -> QpActivity;
     /// Destroys a queue pair. After success its requests touch no memory.
     fn destroy_qp(&mut self, qp: QpId) -> Result<()>;
     /// Adds a UD queue pair to a multicast group that it is not in.

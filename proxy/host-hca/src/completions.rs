@@ -1,6 +1,9 @@
 //! Polling. A queue in use is watched; an idle one is armed and left alone.
 
-use univerbs_device::{CqEntry, CqId, Device, Overrun, QpAttr, QpAttrMask, QpId, QpState};
+use univerbs_device::{
+    CqEntry, CqId, Device, Overrun, QpActivity, QpAttr, QpAttrMask, QpId, QpState, WcOpcode,
+    WcStatus, WorkCompletion,
+};
 
 use crate::HostHca;
 use crate::objects::POLL_BATCH;
@@ -40,11 +43,43 @@ impl HostHca {
                 break;
             }
         }
-        match cq.overrun {
-            true => Err(Overrun),
-            false if self.outstanding.is_some() => Ok(self.settle(id, &mut into[..count])),
-            false => Ok(count),
+        if cq.overrun {
+            return Err(Overrun);
+        } else if self.outstanding.is_some() {
+            count = self.settle(id, &mut into[..count]);
         }
+        into[..count].iter_mut().for_each(|entry| self.retire(id, entry));
+        Ok(count)
+    }
+
+    /// Retires the request of `entry`, which came from `cq`, and describes it if it has failed.
+    #[inline(always)]
+    fn retire(&mut self, cq: CqId, entry: &mut CqEntry) {
+        let WorkCompletion { id, status, opcode, qp_number, vendor_error, .. } = entry.unpack();
+        let Some(qp) = self.qps_by_number.get(&qp_number) else { return };
+        let Some(qp) = self.qps.get_mut(qp.index()) else { return };
+        let has_failed = status != WcStatus::SUCCESS;
+        // A failure's opcode means nothing, so either queue may be meant.
+        let may_be_send = if has_failed { cq == qp.send_cq } else { opcode < WcOpcode::RECEIVE };
+        let mut request = may_be_send.then(|| qp.sends.retire_up_to(id)).flatten();
+        if request.is_none() && cq == qp.recv_cq {
+            let shared = qp.srq.and_then(|srq| self.srqs.get_mut(srq.index()));
+            request = shared.map_or(&mut qp.receives, |srq| &mut srq.receives).retire(id);
+        }
+        if has_failed && let Some(request) = request {
+            qp.errors += u64::from(status != WcStatus::FLUSHED);
+            *entry = CqEntry::new(&WorkCompletion {
+                vendor_error,
+                ..request.failure(qp_number, status)
+            });
+        }
+    }
+
+    pub(crate) fn activity(&self, id: QpId) -> QpActivity {
+        let qp = &self.qps[id.index()];
+        let receives = qp.srq.map_or(&qp.receives, |srq| &self.srqs[srq.index()].receives);
+        let (sends, receives) = (qp.sends.len(), receives.len());
+        QpActivity { sends, receives, errors: qp.errors, ..QpActivity::default() }
     }
 
     /// Retires the requests of `completions`, and returns how many of those are left at the start.
@@ -70,10 +105,10 @@ impl HostHca {
 
     #[cold]
     fn fail_qp(&mut self, number: u32) {
-        if let Some((index, _)) = self.qps.iter().find(|(_, qp)| qp.number == number) {
+        if let Some(&qp) = self.qps_by_number.get(&number) {
             let attr = QpAttr { state: QpState::ERROR, ..Default::default() };
             // Whether or not the QP stops, its request has its error.
-            let _ = self.modify_qp(QpId(index as u32), &attr, QpAttrMask::STATE);
+            let _ = self.modify_qp(qp, &attr, QpAttrMask::STATE);
         }
     }
 

@@ -100,6 +100,7 @@ impl HostHca {
             }
         }
         self.qps.retain(|_, qp| qp.verbs.context != id);
+        self.qps_by_number.retain(|_, qp| self.qps.contains(qp.index()));
         self.srqs.retain(|_, srq| srq.verbs.context != id);
         self.cqs.retain(|_, cq| cq.verbs.context != id);
         self.mws.retain(|_, window| window.verbs.context != id);

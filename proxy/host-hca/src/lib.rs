@@ -24,6 +24,7 @@ mod discovery;
 mod errors;
 mod events;
 mod ffi;
+mod ledger;
 mod limits;
 mod memory;
 mod objects;
@@ -40,9 +41,10 @@ use std::cell::Cell;
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
+use rustc_hash::FxHashMap;
 use rustix::event::epoll;
 use slab::Slab;
-use univerbs_device::{CqId, DeviceAttr, Errno, Error, Progress, Result};
+use univerbs_device::{CqId, DeviceAttr, Errno, Error, Progress, QpId, Result};
 
 use crate::connections::Connections;
 use crate::discovery::DeviceList;
@@ -76,6 +78,7 @@ pub struct HostHca {
     mws: Slab<Window>,
     cqs: Slab<Cq>,
     qps: Slab<Qp>,
+    qps_by_number: FxHashMap<u32, QpId>,
     srqs: Slab<Srq>,
     ahs: Slab<Object<ibv_ah>>,
     /// Kept only for a provider that takes host addresses.
@@ -129,6 +132,7 @@ impl HostHca {
             mws: Slab::new(),
             cqs: Slab::new(),
             qps: Slab::new(),
+            qps_by_number: FxHashMap::default(),
             srqs: Slab::new(),
             ahs: Slab::new(),
             outstanding: None,

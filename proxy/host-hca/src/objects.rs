@@ -3,11 +3,12 @@
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
-use univerbs_device::{ContextId, Cookie, CqEntry, CqId, PdId};
+use univerbs_device::{ContextId, Cookie, CqEntry, CqId, PdId, SrqId};
 
 use crate::bounce::Bounce;
 use crate::convert;
 use crate::ffi::verbs::*;
+use crate::ledger::Ledger;
 
 /// The most completions that one call of the provider is asked for.
 pub const POLL_BATCH: usize = 16;
@@ -67,6 +68,10 @@ pub struct Qp {
     pub pd: PdId,
     pub send_cq: CqId,
     pub recv_cq: CqId,
+    pub srq: Option<SrqId>,
+    pub sends: Ledger,
+    pub receives: Ledger,
+    pub errors: u64,
     /// For the inline data that the provider has no room for.
     pub bounce: Option<Bounce>,
 }
@@ -75,6 +80,7 @@ pub struct Srq {
     pub verbs: Object<ibv_srq>,
     pub pd: PdId,
     pub max_wr: u32,
+    pub receives: Ledger,
 }
 
 pub struct Window {

@@ -10,6 +10,7 @@ use univerbs_device::*;
 use crate::bounce::{self, Bounce};
 use crate::errors::{created, done};
 use crate::ffi::verbs::*;
+use crate::ledger::Ledger;
 use crate::limits::at_most;
 use crate::objects::{Cq, Object, Qp, Srq};
 use crate::outstanding::Queue;
@@ -112,12 +113,12 @@ impl HostHca {
     }
 
     pub(crate) fn add_qp(&mut self, pd: PdId, init: &QpInit) -> Started<(QpId, u32)> {
-        let QpInit { send_cq, recv_cq, .. } = *init;
+        let QpInit { send_cq, recv_cq, srq, .. } = *init;
         let parts = QpParts {
             api: self.api,
             pd: self.pds[pd.index()],
             cqs: [send_cq, recv_cq].map(|cq| self.cqs[cq.index()].verbs),
-            srq: init.srq.map(|srq| self.srqs[srq.index()].verbs),
+            srq: srq.map(|srq| self.srqs[srq.index()].verbs),
             init: *init,
         };
         Started::slow(
@@ -126,8 +127,21 @@ impl HostHca {
                 let (verbs, granted, bounce) = hca.explain(outcome)?;
                 // SAFETY: the QP was just made.
                 let number = unsafe { (*verbs.as_ptr()).qp_num };
-                let id =
-                    QpId(hca.qps.insert(Qp { verbs, number, pd, send_cq, recv_cq, bounce }) as u32);
+                let [sends, receives] = [granted.max_send_wr, granted.max_recv_wr].map(Ledger::new);
+                let qp = Qp {
+                    verbs,
+                    number,
+                    pd,
+                    send_cq,
+                    recv_cq,
+                    srq,
+                    sends,
+                    receives,
+                    errors: 0,
+                    bounce,
+                };
+                let id = QpId(hca.qps.insert(qp) as u32);
+                hca.qps_by_number.insert(number, id);
                 if let Some(outstanding) = &mut hca.outstanding {
                     outstanding.add_queue(Queue::Send(id), granted.max_send_wr);
                     outstanding.add_queue(Queue::Receive(id), granted.max_recv_wr);
@@ -159,6 +173,10 @@ impl HostHca {
             move |hca: &mut Self, outcome| {
                 hca.explain(outcome)?;
                 cqs.into_iter().for_each(|cq| hca.watch(cq));
+                if resets {
+                    hca.qps[id.index()].sends.clear();
+                    hca.qps[id.index()].receives.clear();
+                }
                 if let Some(outstanding) = hca.outstanding.as_mut().filter(|_| resets) {
                     outstanding.clear(Queue::Send(id));
                     outstanding.clear(Queue::Receive(id));
@@ -197,6 +215,7 @@ impl HostHca {
             }
             destroy()?;
         }
+        self.qps_by_number.remove(&self.qps[id.index()].number);
         if let Some(bounce) = self.qps.remove(id.index()).bounce {
             // SAFETY: only the QP knew of this region.
             unsafe { (api.ibv_dereg_mr)(bounce.mr) };
@@ -239,7 +258,8 @@ impl HostHca {
             (self.api.ibv_create_srq)(domain.as_ptr(), &mut init)
         })?;
         let max_wr = init.attr.max_wr.max(max_wr);
-        let id = SrqId(self.srqs.insert(Srq { verbs: domain.sibling(srq), pd, max_wr }) as u32);
+        let srq = Srq { verbs: domain.sibling(srq), pd, max_wr, receives: Ledger::new(max_wr) };
+        let id = SrqId(self.srqs.insert(srq) as u32);
         if let Some(outstanding) = &mut self.outstanding {
             outstanding.add_queue(Queue::Shared(id), max_wr);
         }

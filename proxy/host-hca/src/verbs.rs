@@ -104,16 +104,35 @@ impl Device for HostHca {
         fn start_create_ah, create_ah(pd: PdId, address: &AddressAttr) -> AhId = hca.add_ah(pd, address);
     }
 
+    fn inspect_qp(&mut self, qp: QpId) -> QpActivity {
+        self.activity(qp)
+    }
+
+    // The ledgers are written after the post, so that they delay no message.
+
     fn post_send(&mut self, qp: QpId, list: &SendList) -> Posted {
-        self.send(qp, list)
+        let (posted, ledger) = (self.send(qp, list), &mut self.qps[qp.index()].sends);
+        for (request, data) in accepted(list, posted) {
+            ledger.add(RequestSummary::of_send(request, *data));
+        }
+        posted
     }
 
     fn post_receive(&mut self, qp: QpId, list: &ReceiveList) -> Posted {
-        self.receive(qp, list)
+        let (posted, ledger) = (self.receive(qp, list), &mut self.qps[qp.index()].receives);
+        for &(id, sges) in accepted(list, posted) {
+            ledger.add(RequestSummary::of_receive(id, sges));
+        }
+        posted
     }
 
     fn post_shared_receive(&mut self, srq: SrqId, list: &ReceiveList) -> Posted {
-        self.shared_receive(srq, list)
+        let (posted, ledger) =
+            (self.shared_receive(srq, list), &mut self.srqs[srq.index()].receives);
+        for &(id, sges) in accepted(list, posted) {
+            ledger.add(RequestSummary::of_receive(id, sges));
+        }
+        posted
     }
 
     fn poll_cq(&mut self, cq: CqId, into: &mut [CqEntry]) -> std::result::Result<usize, Overrun> {
@@ -136,4 +155,9 @@ impl Device for HostHca {
     fn collect_events(&mut self) {
         self.collect();
     }
+}
+
+#[inline(always)]
+fn accepted<T>(list: &[T], posted: Posted) -> &[T] {
+    posted.err().and_then(|refusal| list.get(..refusal.index)).unwrap_or(list)
 }

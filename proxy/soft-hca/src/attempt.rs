@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use univerbs_device::{
-    Data, Opcode, SendFlags, SendRequest, WcFlags, WcOpcode, WcStatus, WorkCompletion,
+    Data, Opcode, SendFlags, SendRequest, WcFlags, WcStatus, WorkCompletion, completion_opcode,
 };
 
 /// Messages up to this length run inside the post.
@@ -62,23 +62,9 @@ pub fn describe_in(wc: WorkCompletion, request: &SendRequest, length: usize) -> 
     WorkCompletion { flags, immediate, byte_len: length as u32, ..wc }
 }
 
-/// The completion of `request` itself.
+/// The completion of `request` itself, when it has succeeded.
 #[inline(always)]
-pub fn send_completion(
-    request: &SendRequest,
-    qp_number: u32,
-    length: usize,
-    status: WcStatus,
-) -> WorkCompletion {
-    let opcode = match request.opcode {
-        Opcode::WRITE | Opcode::WRITE_WITH_IMMEDIATE => WcOpcode::WRITE,
-        Opcode::READ => WcOpcode::READ,
-        Opcode::COMPARE_SWAP => WcOpcode::COMPARE_SWAP,
-        Opcode::FETCH_ADD => WcOpcode::FETCH_ADD,
-        Opcode::BIND_WINDOW => WcOpcode::BIND_WINDOW,
-        Opcode::LOCAL_INVALIDATE => WcOpcode::LOCAL_INVALIDATE,
-        _ => WcOpcode::SEND,
-    };
-    let byte_len = length as u32;
-    WorkCompletion { id: request.id, status, opcode, byte_len, qp_number, ..Default::default() }
+pub fn send_completion(request: &SendRequest, qp_number: u32, length: usize) -> WorkCompletion {
+    let (opcode, byte_len) = (completion_opcode(request.opcode), length as u32);
+    WorkCompletion { id: request.id, opcode, byte_len, qp_number, ..Default::default() }
 }

@@ -41,7 +41,7 @@ impl SoftHca {
         let Some(route) = self.find_route(id) else {
             let is_valid = self.local_memory_is_valid(id, work);
             let fault = if is_valid { Fault::Unanswered } else { LOCAL_PROTECTION };
-            return self.handle_fault(id, id, fault);
+            return self.handle_fault(id, id, work, fault);
         };
         self.qp(id).route = Some(route);
         let responder = self.qp(route.responder);
@@ -55,7 +55,7 @@ impl SoftHca {
                 self.advance_psns(&route, route.packets(work.length));
                 Attempt::Finished(WcStatus::SUCCESS)
             }
-            Err(fault) => self.handle_fault(id, route.responder, fault),
+            Err(fault) => self.handle_fault(id, route.responder, work, fault),
         }
     }
 
@@ -236,15 +236,31 @@ impl SoftHca {
 
     /// On UC the requester hears of no fault but its own.
     #[cold]
-    fn handle_fault(&mut self, id: QpId, responder: QpId, fault: Fault) -> Attempt {
+    fn handle_fault(
+        &mut self,
+        id: QpId,
+        responder: QpId,
+        work: &Work<'_>,
+        fault: Fault,
+    ) -> Attempt {
         let reliable = self.qp(id).init.transport == QpType::RC;
         let has_waited = self.qp(id).head.rnr_naks > 0;
+        match fault {
+            Fault::InvalidRequest | Fault::Access if reliable => {
+                self.diagnose_refusal(id, responder, work)
+            }
+            Fault::Receive(..) => self.diagnose_refusal(id, responder, work),
+            Fault::NoReceive if !has_waited => {}
+            Fault::Local(_) => {}
+            _ if !reliable => self.note_connected_drop(id, responder, work),
+            _ => {}
+        }
         let qp = self.qps.get_mut(responder.index()).expect("the QP exists");
         let status = match fault {
             Fault::Local(status) => return Attempt::Finished(status),
             Fault::Receive(own, remote) => {
                 if let Some(receive) = qp.claimed.take() {
-                    self.completions.push(qp.init.recv_cq, qp.received(receive.id, own));
+                    self.completions.push(qp.init.recv_cq, qp.failure(receive.summary(), own));
                 }
                 remote
             }

@@ -9,6 +9,7 @@ use crate::SoftHca;
 use crate::attempt::{Attempt, REQUEST_COST, Work, describe_in};
 use crate::copy::{Source, Spans, copy};
 use crate::port;
+use crate::queues::Receive;
 
 /// A request with this bit in its Q_Key uses that of its own QP.
 const OWN_QKEY: u32 = 1 << 31;
@@ -67,6 +68,11 @@ impl SoftHca {
                     return Attempt::Early;
                 }
                 self.deliver(&datagram, receiver);
+            } else {
+                let dlid = address.dlid;
+                self.note_drop(id, |_| {
+                    format!("there is no QP {qpn:#x} at LID {dlid:#x}, or its GID differs")
+                });
             }
         } else if *budget == 0 {
             return Attempt::Unfinished(0);
@@ -85,23 +91,20 @@ impl SoftHca {
         let Datagram { work, address, .. } = datagram;
         let Some(qp) = self.qps.get_mut(id.index()) else { return };
         let listens = qp.init.transport == QpType::UD && qp.is_receiving();
-        if !listens || qp.attr.qkey != datagram.qkey || qp.attr.pkey_index != datagram.pkey_index {
-            return;
-        }
-        let Some(receive) = qp.take_receive(&mut self.srqs, &mut self.completions.progress.events)
-        else {
-            return;
+        let fits =
+            listens && qp.attr.qkey == datagram.qkey && qp.attr.pkey_index == datagram.pkey_index;
+        let events = &mut self.completions.progress.events;
+        let Some(receive) = fits.then(|| qp.take_receive(&mut self.srqs, events)).flatten() else {
+            return self.note_datagram_drop(id, datagram.qkey, datagram.pkey_index);
         };
 
         let (mut from, mut to) = (Spans::new(), Spans::new());
         if Data::Registered(&receive.sges).length() < (GRH_BYTES + work.length) as u64 {
-            return self
-                .completions
-                .push(qp.init.recv_cq, qp.received(receive.id, WcStatus::LOCAL_LENGTH_ERROR));
+            drop((from, to));
+            return self.fail_receive(id, &receive, work, WcStatus::LOCAL_LENGTH_ERROR);
         } else if self.keys.local(receive.pd, &receive.sges, &mut to).is_none() {
             drop((from, to));
-            self.completions
-                .push(qp.init.recv_cq, qp.received(receive.id, WcStatus::LOCAL_PROTECTION_ERROR));
+            self.fail_receive(id, &receive, work, WcStatus::LOCAL_PROTECTION_ERROR);
             return self.fail_responder(id, datagram.sender);
         }
         let mut wc = WorkCompletion {
@@ -115,7 +118,7 @@ impl SoftHca {
             } else {
                 0
             },
-            ..describe_in(qp.received(receive.id, WcStatus::SUCCESS), work.request, work.length)
+            ..describe_in(qp.received(receive.id), work.request, work.length)
         };
         if address.is_global != 0 {
             wc.flags |= WcFlags::GRH;
@@ -124,6 +127,13 @@ impl SoftHca {
         self.keys.gather(datagram.pd, work.data, &mut from);
         copy(&from, &to, 0..work.length, GRH_BYTES);
         self.completions.push(qp.init.recv_cq, wc);
+    }
+
+    #[cold]
+    fn fail_receive(&mut self, id: QpId, receive: &Receive, work: &Work<'_>, status: WcStatus) {
+        self.diagnose_datagram(id, receive, GRH_BYTES + work.length);
+        let qp = &mut self.qps[id.index()];
+        self.completions.push(qp.init.recv_cq, qp.failure(receive.summary(), status));
     }
 }
 

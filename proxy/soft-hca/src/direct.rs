@@ -5,7 +5,7 @@
 
 use slab::Slab;
 use univerbs_device::{
-    Access, Data, Opcode, QpId, SendFlags, SendList, SendRequest, Sge, Target, WcOpcode, WcStatus,
+    Access, Data, Opcode, QpId, SendFlags, SendList, SendRequest, Sge, Target, WcOpcode,
 };
 
 use crate::SoftHca;
@@ -33,7 +33,7 @@ impl SoftHca {
         for (request, data) in list {
             let Some(length) = ends.run(request, *data) else { break };
             if request.flags.contains(SendFlags::SIGNALLED) {
-                let wc = send_completion(request, route.source_qp, length, WcStatus::SUCCESS);
+                let wc = send_completion(request, route.source_qp, length);
                 ends.completions.push(send_cq, wc);
             }
             (done, packets) = (done + 1, packets + route.packets(length));

@@ -57,6 +57,12 @@ impl Entry {
     }
 }
 
+/// What the region under a window must allow.
+fn access_needed_for(bind: &Bind) -> Access {
+    let writes = bind.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+    if writes { Access::MW_BIND | Access::LOCAL_WRITE } else { Access::MW_BIND }
+}
+
 impl Keys {
     pub fn len(&self) -> usize {
         self.entries.len() - 1 - self.free.len()
@@ -135,8 +141,7 @@ impl Keys {
             (self.entries.get(bind.window.0 as usize)?, self.entries.get(bind.region.0 as usize)?);
         let under =
             region.grant.as_ref().filter(|_| region.kind == Kind::Region && region.pd == pd)?;
-        let writes = bind.access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
-        let needed = if writes { Access::MW_BIND | Access::LOCAL_WRITE } else { Access::MW_BIND };
+        let needed = access_needed_for(bind);
         let qp = match window.kind {
             _ if window.pd != pd => return None,
             Kind::Type1Window => None,
@@ -160,6 +165,25 @@ impl Keys {
         Some(())
     }
 
+    /// Why [`bind`](Self::bind) has refused.
+    pub fn explain_bind(&self, pd: PdId, bind: &Bind) -> String {
+        let [window, region] =
+            [bind.window.0, bind.region.0].map(|index| &self.entries[index as usize]);
+        let sge = Sge {
+            address: bind.address,
+            length: bind.length.try_into().unwrap_or(u32::MAX),
+            lkey: region.key,
+        };
+        if window.pd != pd {
+            "the window is of another protection domain".into()
+        } else if window.kind == Kind::Type2Window && window.grant.is_some() {
+            format!("the window is still bound, as rkey {:#x}", window.key)
+        } else {
+            let cause = self.explain(pd, None, &sge, access_needed_for(bind));
+            cause.unwrap_or_else(|| format!("the length is {}", bind.length))
+        }
+    }
+
     /// Whether `key` is that of a type 2 window that is bound in `pd`, and if `qp` is given, for
     /// that QP.
     pub fn can_invalidate(&self, pd: PdId, qp: Option<u32>, key: u32) -> bool {
@@ -176,6 +200,28 @@ impl Keys {
     fn grant(&self, pd: PdId, key: u32) -> Option<&Grant> {
         let entry = self.entries.get((key >> TAG_BITS) as usize)?;
         entry.grant.as_ref().filter(|_| entry.key == key && entry.pd == pd)
+    }
+
+    /// Why `sge` is refused with `access`, if it is. `qp` is the QP whose peer asks, and is absent for a
+    /// local entry. This tells of nothing outside `pd`.
+    pub fn explain(&self, pd: PdId, qp: Option<u32>, sge: &Sge, access: Access) -> Option<String> {
+        let key = format!("{} {:#x}", if qp.is_some() { "rkey" } else { "lkey" }, sge.lkey);
+        let Some(grant) = self.grant(pd, sge.lkey).filter(|it| qp.is_some() || it.region.is_none())
+        else {
+            return Some(format!("{key} names no memory of the QP's protection domain"));
+        };
+        let (start, end) = (grant.iova, grant.iova + grant.memory.len() as u64);
+        let wanted_end = sge.address.saturating_add(sge.length.into());
+        if !grant.access.contains(access) {
+            Some(format!("{key} lacks the access {access:?}, and has {:?}", grant.access))
+        } else if let Some(bound) = grant.qp.filter(|&bound| Some(bound) != qp) {
+            Some(format!("{key} is a window that works only through QP {bound:#x}"))
+        } else if sge.address < start || wanted_end > end {
+            let wanted = format!("{:#x}..{wanted_end:#x}", sge.address);
+            Some(format!("{wanted} is outside the range of {key}, which is {start:#x}..{end:#x}"))
+        } else {
+            None
+        }
     }
 
     /// The memory that a peer of the QP numbered `qp` asks for.

@@ -7,6 +7,7 @@
 //! | a send queue: order, retries, flushing | `send_queue`, and `scheduler` for whose turn it is |
 //! | the usual short request | `direct`, after `route` |
 //! | any other request | `connected` or `datagram`, then `keys` and `copy` |
+//! | why a request has failed | `diagnosis` |
 //! | connecting by address | `connections` |
 
 mod attempt;
@@ -14,6 +15,7 @@ mod connected;
 mod connections;
 mod copy;
 mod datagram;
+mod diagnosis;
 mod direct;
 mod groups;
 mod keys;

@@ -7,8 +7,8 @@ use slab::Slab;
 use smallvec::SmallVec;
 use univerbs_device::{
     ContextId, Cookie, CqEntry, CqId, Data, Errno, Event, EventKind, GuestId, PdId, PostRefusal,
-    Posted, Progress, QpAttr, QpId, QpInit, QpState, ReceiveList, SendFlags, SendRequest, Sge,
-    Subject, WcOpcode, WcStatus, WorkCompletion,
+    Posted, Progress, QpAttr, QpId, QpInit, QpState, ReceiveList, RequestSummary, SendFlags,
+    SendRequest, Setbacks, Sge, Subject, WcOpcode, WcStatus, WorkCompletion,
 };
 
 use crate::round_robin::RoundRobin;
@@ -38,6 +38,8 @@ pub struct Qp {
     /// Its peer waits for a receive.
     pub peer_awaits_receive: bool,
     pub established: bool,
+    pub errors: u64,
+    pub setbacks: Setbacks,
 }
 
 /// How far the oldest send has come.
@@ -86,6 +88,12 @@ pub struct Receive {
     pub sges: SmallVec<[Sge; 1]>,
     /// That of the queue it was posted on.
     pub pd: PdId,
+}
+
+impl Receive {
+    pub fn summary(&self) -> RequestSummary {
+        RequestSummary::of_receive(self.id, &self.sges)
+    }
 }
 
 pub struct ReceiveQueue {
@@ -180,16 +188,22 @@ impl Qp {
         Some(receive)
     }
 
-    /// The start of a receive's completion.
+    /// The start of the completion of a receive that has succeeded.
     #[inline(always)]
-    pub fn received(&self, id: u64, status: WcStatus) -> WorkCompletion {
+    pub fn received(&self, id: u64) -> WorkCompletion {
         WorkCompletion {
             id,
-            status,
             opcode: WcOpcode::RECEIVE,
             qp_number: self.number,
             ..Default::default()
         }
+    }
+
+    /// Counts the failure of a request, and gives its completion.
+    #[cold]
+    pub fn failure(&mut self, request: RequestSummary, status: WcStatus) -> WorkCompletion {
+        self.errors += u64::from(status != WcStatus::FLUSHED);
+        request.failure(self.number, status)
     }
 }
 

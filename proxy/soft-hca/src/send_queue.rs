@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use univerbs_device::{
-    Data, Errno, EventKind, PostRefusal, Posted, QpId, QpState, QpType, ReceiveList, SendFlags,
-    SendList, SendRequest, WcStatus,
+    Data, Errno, EventKind, PostRefusal, Posted, QpId, QpState, QpType, ReceiveList,
+    RequestSummary, SendFlags, SendList, SendRequest, WcStatus,
 };
 
 use crate::SoftHca;
@@ -56,7 +56,7 @@ impl SoftHca {
             && work.length <= IMMEDIATE_BYTES
             && let Attempt::Finished(status) = self.attempt(id, work, &mut 0)
         {
-            self.finish(id, work.request, work.length, status);
+            self.finish(id, work.request, work.data, status);
         } else {
             self.enqueue(id, work.request, work.data);
         }
@@ -81,18 +81,23 @@ impl SoftHca {
     }
 
     #[inline(always)]
-    fn finish(&mut self, id: QpId, request: &SendRequest, length: usize, status: WcStatus) {
-        if status != WcStatus::SUCCESS || request.flags.contains(SendFlags::SIGNALLED) {
-            self.complete_send(id, request, length, status);
-        }
+    fn finish(&mut self, id: QpId, request: &SendRequest, data: Data<'_>, status: WcStatus) {
         if status != WcStatus::SUCCESS {
+            self.diagnose_send(id, request, data, status);
+            self.complete_failure(id, RequestSummary::of_send(request, data), status);
             self.fail_sends(id);
+        } else if request.flags.contains(SendFlags::SIGNALLED) {
+            let qp = self.qp(id);
+            let wc = send_completion(request, qp.number, data.length() as usize);
+            let cq = qp.init.send_cq;
+            self.completions.push(cq, wc);
         }
     }
 
-    fn complete_send(&mut self, id: QpId, request: &SendRequest, length: usize, status: WcStatus) {
+    #[cold]
+    fn complete_failure(&mut self, id: QpId, send: RequestSummary, status: WcStatus) {
         let qp = self.qp(id);
-        let (cq, wc) = (qp.init.send_cq, send_completion(request, qp.number, length, status));
+        let (cq, wc) = (qp.init.send_cq, qp.failure(send, status));
         self.completions.push(cq, wc);
     }
 
@@ -115,7 +120,8 @@ impl SoftHca {
         self.flush_sends(id);
         let qp = self.qps.get_mut(id.index()).expect("the QP exists");
         while let Some(receive) = qp.claimed.take().or_else(|| qp.receives.posted.pop_front()) {
-            self.completions.push(qp.init.recv_cq, qp.received(receive.id, WcStatus::FLUSHED));
+            self.completions
+                .push(qp.init.recv_cq, qp.failure(receive.summary(), WcStatus::FLUSHED));
         }
         if before != QpState::ERROR && qp.init.srq.is_some() {
             self.completions.progress.events.push(qp.event(EventKind::QP_LAST_WQE_REACHED));
@@ -147,7 +153,8 @@ impl SoftHca {
     fn flush_sends(&mut self, id: QpId) {
         self.restart_head(id);
         while let Some(send) = self.qp(id).sends.pop_front() {
-            self.complete_send(id, &send.request, 0, WcStatus::FLUSHED);
+            let summary = RequestSummary::of_send(&send.request, send.data());
+            self.complete_failure(id, summary, WcStatus::FLUSHED);
         }
     }
 
@@ -238,7 +245,7 @@ impl SoftHca {
 
     fn finish_head(&mut self, id: QpId, status: WcStatus) {
         if let Some(send) = self.qp(id).sends.pop_front() {
-            self.finish(id, &send.request, 0, status);
+            self.finish(id, &send.request, send.data(), status);
         }
     }
 
@@ -263,7 +270,7 @@ impl SoftHca {
             budget = budget.saturating_sub(cost);
             if let Attempt::Finished(status) = attempt {
                 self.restart_head(id);
-                self.finish(id, &send.request, length, status);
+                self.finish(id, &send.request, send.data(), status);
                 self.note_drained(id);
             } else {
                 self.qp(id).sends.push_front(send);
@@ -273,7 +280,9 @@ impl SoftHca {
     }
 
     fn hold_back(&mut self, id: QpId, attempt: Attempt) {
-        let Qp { head, attr, .. } = self.qp(id);
+        let Qp { head, attr, setbacks, .. } = self.qp(id);
+        setbacks.retries += u64::from(matches!(attempt, Attempt::Unanswered));
+        setbacks.rnr_waits += u64::from(matches!(attempt, Attempt::NotReady(_)));
         let (delay, failure) = match attempt {
             Attempt::Finished(_) => return,
             Attempt::Unfinished(copied) => return head.copied = copied,

@@ -162,6 +162,8 @@ impl Device for SoftHca {
             claimed: None,
             peer_awaits_receive: false,
             established: false,
+            errors: 0,
+            setbacks: Setbacks::default(),
         }) as u32);
         self.last_qp_number = number;
         self.qps_by_number.insert(number, id);
@@ -175,6 +177,18 @@ impl Device for SoftHca {
     fn query_qp(&mut self, qp: QpId) -> Result<QpAttr> {
         let attr = self.qp(qp).attr;
         Ok(QpAttr { current_state: attr.state, ..attr })
+    }
+
+    fn inspect_qp(&mut self, id: QpId) -> QpActivity {
+        let qp = &self.qps[id.index()];
+        let receives = qp.init.srq.map_or(&qp.receives, |srq| &self.srqs[srq.index()].receives);
+        QpActivity {
+            sends: qp.sends.len(),
+            receives: receives.posted.len(),
+            waits_for: self.explain_wait(id),
+            errors: qp.errors,
+            setbacks: Some(qp.setbacks),
+        }
     }
 
     fn destroy_qp(&mut self, id: QpId) -> Result<()> {

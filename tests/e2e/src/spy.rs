@@ -212,6 +212,7 @@ impl Device for Spied {
         fn dealloc_window(mw: MwId) -> Result<()>;
         fn resize_cq(cq: CqId, depth: u32) -> Result<()>;
         fn destroy_cq(cq: CqId) -> Result<()>;
+        fn inspect_qp(qp: QpId) -> QpActivity;
         fn query_qp(qp: QpId) -> Result<QpAttr>;
         fn destroy_qp(qp: QpId) -> Result<()>;
         fn detach_multicast(qp: QpId, gid: Gid, lid: u16) -> Result<()>;

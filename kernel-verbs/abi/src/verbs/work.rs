@@ -148,6 +148,8 @@ wire_flags! {
         const WITH_IMMEDIATE = 1 << 1;
         /// `immediate` holds the key that the sender invalidated.
         const WITH_INVALIDATE = 1 << 3;
+        /// A failure has its request's opcode, length and [address](WorkCompletion::failed_address).
+        const DESCRIBES_REQUEST = 1 << 6;
         /// The sender may have asked for an event. Devices that cannot tell set it on every receive.
         const SOLICITED = 1 << 7;
     }
@@ -168,7 +170,8 @@ wire_struct! {
 
 /// A work completion (`ibv_wc`).
 ///
-/// On failure only `id`, `status`, `vendor_error` and `qp_number` mean anything.
+/// On failure only `id`, `status`, `vendor_error` and `qp_number` mean anything, unless it has the flag
+/// [`DESCRIBES_REQUEST`](WcFlags::DESCRIBES_REQUEST).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[doc(alias = "ibv_wc")]
 pub struct WorkCompletion {
@@ -198,4 +201,30 @@ pub struct WorkCompletion {
     pub pkey_index: u16,
     /// The low bits of the LID that the sender addressed (UD).
     pub dlid_path_bits: u8,
+}
+
+impl WorkCompletion {
+    /// The address of a request that has failed. That is the peer's address for a WRITE, READ or
+    /// atomic that the peer did not carry out, and else that of the first local entry.
+    pub fn failed_address(&self) -> Option<u64> {
+        self.flags.contains(WcFlags::DESCRIBES_REQUEST).then(|| {
+            u64::from(self.source_qp)
+                | u64::from(self.dlid_path_bits) << 24
+                | u64::from(self.slid) << 32
+                | u64::from(self.pkey_index) << 48
+        })
+    }
+
+    /// For devices. The address takes the place of a datagram's sender, which a failure lacks.
+    #[doc(hidden)]
+    pub fn with_failed_address(self, address: u64) -> Self {
+        Self {
+            flags: WcFlags::DESCRIBES_REQUEST,
+            source_qp: address as u32 & 0xff_ffff,
+            dlid_path_bits: (address >> 24) as u8,
+            slid: (address >> 32) as u16,
+            pkey_index: (address >> 48) as u16,
+            ..self
+        }
+    }
 }

@@ -148,7 +148,11 @@ impl From<WorkCompletion> for ibv_wc {
             imm_data: if has_immediate { wc.immediate.to_be() } else { wc.immediate },
             qp_num: wc.qp_number,
             src_qp: wc.source_qp,
-            wc_flags: wc.flags.difference(WcFlags::SOLICITED).bits().into(),
+            wc_flags: wc
+                .flags
+                .difference(WcFlags::SOLICITED | WcFlags::DESCRIBES_REQUEST)
+                .bits()
+                .into(),
             pkey_index: wc.pkey_index,
             slid: wc.slid,
             sl: wc.sl,
