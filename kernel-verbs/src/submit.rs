@@ -54,6 +54,7 @@ impl ThreadRing {
         static NEVER: AtomicU64 = AtomicU64::new(0);
         let by_hypercall = link.data_path == DataPath::HYPERCALL;
         let proxy_polls = if by_hypercall { &NEVER } else { link.mailbox.proxy_polls() };
+        let producer = producer.with_labels(link.mailbox.is_traced().load(Relaxed) != 0);
         let ring =
             Ring { producer, proxy_polls, waker: Waker::default(), link, context, _pages: pages };
         // A thread with the bias of another's ring would never move its queues to its own.

@@ -165,6 +165,11 @@ impl Mailbox {
         &self.0.line(STATUS_LINE)[5]
     }
 
+    /// Nonzero if the proxy prints what the guest does. It is set before the guest starts.
+    pub fn is_traced(&self) -> &AtomicU64 {
+        &self.0.line(STATUS_LINE)[6]
+    }
+
     /// Where the proxy announces its sleep.
     #[inline(always)]
     pub fn proxy_sleep(&self) -> &AtomicU64 {

@@ -29,6 +29,9 @@ pub const MAX_RINGS: usize = 256;
 /// The bit of an identifier that the proxy keeps for itself. Guests leave it zero.
 pub const RESERVED_ID_BIT: u64 = 1 << 63;
 
+/// In a head's `opcode`: no request, but the user's identifier of the next one, in `target`. Only
+/// a guest that is [traced](crate::mailbox::Mailbox::is_traced) writes it.
+pub const LABEL: Opcode = Opcode(29);
 /// In a head's `opcode`: a receive on the QP that `queue` names.
 pub const RECEIVE: Opcode = Opcode(30);
 /// In a head's `opcode`: a receive on the shared receive queue that `queue` names.
@@ -122,6 +125,8 @@ pub struct Producer<M: Lines> {
     /// The position and the first word of the oldest request that is staged but not published. The
     /// proxy cannot get past that slot until the word is stored, so one store publishes a whole list.
     first_staged: (Cell<u64>, Cell<u64>),
+    /// Nothing is claimed ahead then, so every request passes through `claim`.
+    writes_labels: bool,
 }
 
 impl<M: Lines> Producer<M> {
@@ -129,14 +134,25 @@ impl<M: Lines> Producer<M> {
     pub fn new(memory: RingMemory<M>) -> Self {
         let [position, room_ends, claim_ends] = [0, memory.slots.count(), 0].map(Cell::new);
         let first_staged = (NONE_STAGED.into(), 0.into());
-        Self { memory, position, room_ends, claim_ends, first_staged }
+        Self { memory, position, room_ends, claim_ends, first_staged, writes_labels: false }
+    }
+
+    /// Sets whether [`begin`](Self::begin) writes a [`LABEL`].
+    pub fn with_labels(self, writes_labels: bool) -> Self {
+        Self { writes_labels, ..self }
     }
 
     /// Whether `slots` more are free.
     #[inline(always)]
     pub fn has_room(&self, slots: u64) -> bool {
+        self.begin(slots, 0)
+    }
+
+    /// Whether `slots` more are free for the request that the user calls `id`.
+    #[inline(always)]
+    pub fn begin(&self, slots: u64, id: u64) -> bool {
         let end = self.position.get() + slots;
-        end <= self.claim_ends.get() || self.claim(end)
+        end <= self.claim_ends.get() || self.claim(end, id)
     }
 
     /// Claims the slots before `end`, and some more. Returns false if they are not all free.
@@ -146,10 +162,17 @@ impl<M: Lines> Producer<M> {
     /// A prefetch in their place gains nothing on AMD's processors.
     #[cold]
     #[inline(never)]
-    fn claim(&self, end: u64) -> bool {
+    fn claim(&self, end: u64, id: u64) -> bool {
         let (slots, wanted) = (self.memory.slots, end + CLAIMED_SLOTS);
         if wanted > self.room_ends.get() {
             self.room_ends.set(self.memory.consumed() + slots.count());
+        }
+        if self.writes_labels {
+            let has_room = end < self.room_ends.get();
+            if has_room {
+                self.stage(&Head { opcode: LABEL, target: id, ..Head::default() }, |_| {});
+            }
+            return has_room;
         }
         let claim_ends = wanted.min(self.room_ends.get());
         for position in self.claim_ends.replace(claim_ends)..claim_ends {

@@ -135,7 +135,7 @@ impl QueuePair {
             let ring = self.ring.lock(|old| self.leave_ring(old));
             // Under the lock, because another thread may be resetting the queue pair.
             check()?;
-            if ring.producer.has_room(head.slots()) {
+            if ring.producer.begin(head.slots(), head.id) {
                 // SAFETY: only one thread at a time holds the queue pair's ring, and `finish_post`
                 // ends the request before it unlocks the ring.
                 let request = unsafe { queue.begin_post() };

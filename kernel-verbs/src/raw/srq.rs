@@ -83,7 +83,7 @@ impl SharedReceiveQueue {
         let head = Head { opcode: SHARED_RECEIVE, count, queue: owner, ..Head::default() };
         let ring = loop {
             let ring = hint.lock();
-            if ring.producer.has_room(head.slots()) {
+            if ring.producer.begin(head.slots(), id) {
                 break ring;
             } else if !submit::wait_for_room(ring, head.slots()) {
                 return Err((PostError::RingFull, memory));
