@@ -30,7 +30,7 @@ pub(crate) fn serve_session(guests: &mut Guests, sessions: &mut Sessions, index:
         }
         other => Reply::to_unexpected(other.map(drop)),
     };
-    let _ = protocol::send(socket.as_fd(), &reply, &[]);
+    let _ = protocol::send_reply(socket.as_fd(), &reply);
 }
 
 /// Serves the launcher of an attached guest, which fills the guest's path cache or has left.
@@ -54,7 +54,7 @@ pub(crate) fn serve_launcher(guests: &mut Guests, index: u32) {
 /// Serves a worker's supervisor, which asks for the status. Returns false once it has left.
 pub(crate) fn serve_supervisor(guests: &mut Guests, socket: BorrowedFd<'_>) -> bool {
     match protocol::receive::<Request>(socket, RecvFlags::DONTWAIT) {
-        Ok(_) => protocol::send(socket, &Reply::Status(guests.status()), &[]).is_ok(),
+        Ok(_) => protocol::send_reply(socket, &Reply::Status(guests.status())).is_ok(),
         Err(error) => error.kind() == io::ErrorKind::WouldBlock,
     }
 }

@@ -44,6 +44,9 @@ pub struct GuestStatus {
     /// Where its connection manager listens.
     #[serde(default)]
     pub listeners: Vec<SocketAddr>,
+    /// Its queue pairs.
+    #[serde(default)]
+    pub qps: Vec<QpStatus>,
     /// Its registered memory, in whole pages.
     pub registered_bytes: u64,
     /// The host memory that its queues may take.
@@ -52,6 +55,35 @@ pub struct GuestStatus {
     pub mappings: u64,
     /// What it has done.
     pub traffic: Traffic,
+}
+
+/// What one queue pair is doing.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct QpStatus {
+    /// Its number on the fabric.
+    pub number: u32,
+    /// `RC`, `UC` or `UD`.
+    pub transport: String,
+    /// Its state, such as `RTS`.
+    pub state: String,
+    /// The number of the queue pair that it is connected to.
+    pub peer_number: Option<u32>,
+    /// That one's GID, or else its LID.
+    pub peer_address: Option<String>,
+    /// Sends that have not completed.
+    pub sends: usize,
+    /// Receives that wait for a message, on it or on its shared receive queue.
+    pub receives: usize,
+    /// Why its oldest send does not go on. Only soft0 tells.
+    pub waits_for: Option<String>,
+    /// Requests that have failed, without those that were flushed.
+    pub errors: u64,
+    /// Attempts that the peer did not answer. Only soft0 tells.
+    pub retries: Option<u64>,
+    /// Attempts at which the peer had no receive. Only soft0 tells.
+    pub rnr_waits: Option<u64>,
+    /// Unreliable messages that were lost. Only soft0 tells.
+    pub drops: Option<u64>,
 }
 
 /// Totals since a guest attached.

@@ -165,7 +165,7 @@ impl<'a> Supervisor<'a> {
 
     fn hear_worker(&mut self, index: usize) {
         let Some(worker) = self.workers.get_mut(index) else { return };
-        match protocol::receive(worker.socket.as_fd(), RecvFlags::DONTWAIT) {
+        match protocol::receive_reply(worker.socket.as_fd(), RecvFlags::DONTWAIT) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Ok((Reply::Status(mut status), _)) if worker.asked => {
                 worker.asked = false;
@@ -202,7 +202,7 @@ impl<'a> Supervisor<'a> {
                 self.survey.take_if(|(_, end)| complete || *end <= Instant::now())
             {
                 let reply = Reply::Status(self.status());
-                clients.iter().for_each(|client| _ = protocol::send(client.as_fd(), &reply, &[]));
+                clients.iter().for_each(|client| _ = protocol::send_reply(client.as_fd(), &reply));
             }
             if self.survey.is_some() || self.next_survey.is_empty() {
                 return;
