@@ -40,6 +40,8 @@ pub struct GuestSpec<'a> {
     pub grants: Vec<Grant>,
     /// It may use every other address too.
     pub any_address: bool,
+    /// A stream socket that takes a line for each verb, request and completion.
+    pub trace: Option<OwnedFd>,
 }
 
 impl<'a> GuestSpec<'a> {
@@ -58,6 +60,7 @@ impl<'a> GuestSpec<'a> {
             streams: &[],
             grants: Vec::new(),
             any_address: false,
+            trace: None,
         }
     }
 }
@@ -102,8 +105,10 @@ impl Connection {
 
     /// Attaches a guest, which the proxy serves until the result is dropped.
     pub fn attach(self, guest: GuestSpec<'_>) -> io::Result<Attachment> {
-        let GuestSpec { name, ram, segments, data_path, streams, grants, any_address } = guest;
-        let fds: Vec<_> = [ram].into_iter().chain(streams.iter().map(AsFd::as_fd)).collect();
+        let GuestSpec { name, ram, segments, data_path, streams, grants, any_address, trace } =
+            guest;
+        let sockets = streams.iter().chain(&trace).map(AsFd::as_fd);
+        let fds: Vec<_> = [ram].into_iter().chain(sockets).collect();
         let (_, fds) = self.ask(
             &Request::Attach(Attach {
                 name: name.into(),
@@ -111,18 +116,17 @@ impl Connection {
                 data_path: data_path.0,
                 grants,
                 any_address,
+                traced: trace.is_some(),
             }),
             &fds,
         )?;
         let [mailbox, doorbell, interrupt]: [OwnedFd; 3] =
             fds.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
-        Ok(Attachment {
-            view: Mapped::mailbox(mailbox.as_fd())?,
-            mailbox,
-            doorbell,
-            interrupt,
-            connection: self,
-        })
+        let view = Mapped::mailbox(mailbox.as_fd())?;
+        if trace.is_some() && view.is_traced().load(SeqCst) == 0 {
+            return Err(io::Error::other("it is too old for --trace: restart it"));
+        }
+        Ok(Attachment { view, mailbox, doorbell, interrupt, connection: self })
     }
 
     fn ask(&self, request: &Request, fds: &[BorrowedFd<'_>]) -> io::Result<(Reply, Vec<OwnedFd>)> {
@@ -135,7 +139,7 @@ impl Connection {
             }
             _ => {}
         }
-        let receive = || protocol::receive(self.0.as_fd(), RecvFlags::empty());
+        let receive = || protocol::receive_reply(self.0.as_fd(), RecvFlags::empty());
         match receive()
             .or_else(|error| if error.kind() == ConnectionReset { receive() } else { Err(error) })
         {

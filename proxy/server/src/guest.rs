@@ -19,7 +19,7 @@ use crate::context::{Context, ObjectPath};
 use crate::handles::Handles;
 use crate::host::Host;
 use crate::mapped::{Mapped, SubmissionRing};
-use crate::poller::signal;
+use crate::poller::{Poller, signal};
 use crate::protocol::Grant;
 use crate::quota::Usage;
 use crate::ram::Ram;
@@ -27,10 +27,13 @@ use crate::relay::{Relay, RelayState};
 use crate::status::Traffic;
 use crate::streams::Stream;
 use crate::submit::REQUESTS_PER_TURN;
+use crate::trace::{RingTrace, Trace};
 use crate::violation::Violation;
 
 /// A turn's share of completion queues.
 const QUEUES_PER_TURN: usize = 8;
+/// So that no guest can fill the log.
+const MAX_LOGGED_DIAGNOSES: u32 = 100;
 
 pub(crate) struct Guest {
     pub index: u32,
@@ -47,6 +50,8 @@ pub(crate) struct Guest {
     pub greeted: bool,
     pub usage: Usage,
     pub traffic: Traffic,
+    pub trace: Option<Box<Trace>>,
+    pub logged_diagnoses: u32,
     pub schedule: Schedule,
 }
 
@@ -98,12 +103,17 @@ struct Ring {
     slots: SubmissionRing,
     /// How many more requests may date from before the waiting hypercall.
     ahead_of_call: usize,
+    /// See [`RingTrace::label`].
+    label: Option<u64>,
 }
 
 impl Guest {
     /// The first half of a turn: takes requests. Returns whether there was anything to do.
     #[inline(always)]
     pub fn take_requests(&mut self, host: &mut Host) -> Result<bool, Violation> {
+        if self.trace.as_mut().is_some_and(|trace| !trace.send()) {
+            return Ok(false);
+        }
         // The mailbox is read first, so that the rings hold all that was posted before.
         if self.schedule.call.is_none()
             && let Some(call) = self.mailbox.call_after(self.schedule.answered)
@@ -124,8 +134,11 @@ impl Guest {
                 && let Some(context) = self.contexts.get(ring.context)
             {
                 let (device, traffic) = (&mut *host.device, &mut self.traffic);
+                let Ring { context: handle, slots, label, .. } = ring;
+                let trace = self.trace.as_deref_mut();
+                let mut trace = trace.map(|trace| RingTrace { trace, context: *handle, label });
                 let count =
-                    host.staging.submit(&mut ring.slots, budget, context, device, traffic)?;
+                    host.staging.submit(slots, budget, context, device, traffic, trace.as_mut())?;
                 *unsignalled |= Activity::ROOM;
                 budget -= count;
                 if budget == 0 {
@@ -149,6 +162,9 @@ impl Guest {
             let (count, activity) = relay.forward(&mut *host.device, &mut host.completions)?;
             self.traffic.completions += count as u64;
             self.schedule.unsignalled |= activity;
+            if let Some(trace) = &mut self.trace {
+                trace.completions(path.context, &host.completions[..count]);
+            }
             if let Some(bit) = relay.ready_bit
                 && !activity.is_empty()
                 && self.mailbox.mark_ready(bit)
@@ -213,6 +229,22 @@ impl Guest {
         true
     }
 
+    pub fn close_sockets(&mut self, poller: &Poller) {
+        self.streams.drain(..).for_each(|stream| stream.close(poller));
+        self.trace.take().into_iter().for_each(|trace| trace.close(poller));
+    }
+
+    /// Passes on the device's account of why a request has failed.
+    pub fn diagnose(&mut self, device: &str, cause: &str) {
+        if let Some(trace) = &mut self.trace {
+            trace.line(format_args!("{device}: {cause}"));
+        }
+        if self.logged_diagnoses < MAX_LOGGED_DIAGNOSES {
+            self.logged_diagnoses += 1;
+            tracing::warn!(guest = self.identity.serial, cause, "request failed");
+        }
+    }
+
     /// Tells the guest that the source with this ready bit has an event.
     pub fn give_notice(&mut self, ready_bit: u32) {
         self.mailbox.mark_ready(ready_bit);
@@ -272,7 +304,7 @@ impl Schedule {
     }
 
     pub fn add_ring(&mut self, context: Handle, slots: SubmissionRing) {
-        self.rings.push(Ring { context, slots, ahead_of_call: 0 });
+        self.rings.push(Ring { context, slots, ahead_of_call: 0, label: None });
     }
 
     pub fn remove_rings(&mut self, context: Handle) {

@@ -1,9 +1,11 @@
 //! The guests of one proxy: how they attach and detach, and one turn of serving them all.
 
 use std::io;
+use std::mem::take;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::Relaxed;
 
+use kernel_verbs_abi::command::MAX_STREAMS;
 use kernel_verbs_abi::mailbox::{DataPath, Greeting, MAILBOX_BYTES, ready_bit_of_stream};
 use kernel_verbs_abi::sleep::Activity;
 use kernel_verbs_abi::{OLDEST_VERSION, VERSION};
@@ -11,7 +13,6 @@ use rustix::event::epoll::EventFlags;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create};
 use slab::Slab;
-use univerbs_device::Event;
 
 use crate::context::ObjectPath;
 use crate::control;
@@ -24,6 +25,7 @@ use crate::ram::Ram;
 use crate::status::{Status, Traffic};
 use crate::streams::Stream;
 use crate::survey::survey;
+use crate::trace::Trace;
 use crate::violation::Violation;
 
 pub(crate) struct Guests {
@@ -95,18 +97,24 @@ impl Guests {
                 guest.note(Activity::MEMORY);
             }
         }
-        let busy = std::mem::take(&mut progress.busy);
-        if !progress.events.is_empty() {
-            let events = std::mem::take(&mut progress.events);
-            self.deliver(events);
+        let busy = take(&mut progress.busy);
+        if !progress.events.is_empty() || !progress.diagnoses.is_empty() {
+            self.deliver_events_and_diagnoses();
         }
         busy
     }
 
     #[cold]
-    fn deliver(&mut self, events: Vec<Event>) {
+    fn deliver_events_and_diagnoses(&mut self) {
+        let progress = self.host.device.progress();
+        let (events, diagnoses) = (take(&mut progress.events), take(&mut progress.diagnoses));
         for event in events {
             self.iter_mut().any(|guest| guest.deliver(event));
+        }
+        for (guest, cause) in diagnoses {
+            if let Some(Attached { guest, .. }) = self.attached.get_mut(guest.0 as usize) {
+                guest.diagnose(self.host.limits.name(), &cause);
+            }
         }
     }
 
@@ -169,6 +177,10 @@ impl Guests {
         let mut fds = fds.into_iter();
         let ram =
             fds.next().ok_or_else(|| io::Error::other("the request lacks the guest's RAM"))?;
+        let trace = request.traced.then(|| fds.next_back()).flatten();
+        if fds.len() > MAX_STREAMS {
+            return Err(io::Error::other(format!("a guest has at most {MAX_STREAMS} sockets")));
+        }
         let (name, pid) = (request.printable_name(), protocol::peer_pid(socket));
         let ram = Ram::new(ram, request.segments).map_err(io::Error::other)?;
         let mailbox_file = sealed_mailbox_file()?;
@@ -188,6 +200,8 @@ impl Guests {
             greeted: false,
             usage: Default::default(),
             traffic: Default::default(),
+            trace: None,
+            logged_diagnoses: 0,
             schedule: Default::default(),
         });
         guest.mailbox.greet(Greeting {
@@ -201,12 +215,16 @@ impl Guests {
                 let token = Token::Stream { guest: guest.index, number };
                 guest.streams.push(Stream::new(poller, token, fd)?);
             }
+            if let Some(socket) = trace {
+                guest.trace = Some(Box::new(Trace::new(poller, socket)?));
+                guest.mailbox.is_traced().store(1, Relaxed);
+            }
             poller.add(guest.doorbell.as_fd(), Token::Doorbell, EventFlags::IN | EventFlags::ET)?;
             let device = [mailbox_file.as_fd(), guest.doorbell.as_fd(), guest.interrupt.as_fd()];
             protocol::send(socket, &Reply::Attached, &device)
         };
         if let Err(error) = connect() {
-            guest.streams.drain(..).for_each(|stream| stream.close(poller));
+            guest.close_sockets(poller);
             return Err(error);
         }
         Ok(guest)
@@ -230,11 +248,13 @@ impl Guests {
             return;
         };
         control::close_all(&mut self.host, &mut guest);
+        // The next guest may get this index.
+        self.host.device.progress().diagnoses.retain(|(guest, _)| guest.0 != index);
         guest.mailbox.declare_lost(reason);
         signal(&guest.interrupt);
         self.host.poller.remove(guest.doorbell.as_fd());
         self.host.poller.remove(socket.as_fd());
-        guest.streams.drain(..).for_each(|stream| stream.close(&self.host.poller));
+        guest.close_sockets(&self.host.poller);
         let Traffic { sends, send_bytes, .. } = guest.traffic;
         tracing::info!(guest = guest.identity.serial, reason, sends, send_bytes, "detached");
         self.host.guest_count = self.attached.len();

@@ -7,6 +7,7 @@
 //! | a request, from the ring to the device | `submit` |
 //! | a completion, from the device to the ring | `relay` |
 //! | a hypercall | `control` |
+//! | what `--trace` and `--status` show | `trace`, `survey` |
 //! | how a guest comes and goes | [`client`], `listener`, `requests`, `guests` |
 //! | the service, and its worker processes | [`service`], `supervisor`, [`sandbox`], `log` |
 //! | what a device must do | [`univerbs_device`] |
@@ -38,6 +39,7 @@ mod streams;
 mod submit;
 mod supervisor;
 mod survey;
+mod trace;
 mod violation;
 
 pub use kernel_verbs_abi::mailbox::DataPath;
@@ -45,5 +47,5 @@ pub use listener::Connector;
 pub use protocol::{Grant, MAX_GUESTS, Segment, new_socket};
 pub use quota::Quotas;
 pub use server::{Config, Proxy};
-pub use status::{GuestStatus, Status, Traffic};
+pub use status::{GuestStatus, QpStatus, Status, Traffic};
 pub use univerbs_paths::PortAddress;

@@ -1,11 +1,14 @@
 //! The proxy's socket: each packet is one JSON message, with descriptors beside it.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::net::IpAddr;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 
 use kernel_verbs_abi::command::MAX_STREAMS;
+use rustix::fs::{MemfdFlags, fcntl_get_seals, fstat, memfd_create};
 use rustix::io::retry_on_intr;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags,
@@ -25,7 +28,9 @@ use crate::status::Status;
 pub const MAX_GUESTS: usize = 256;
 const MAX_NAME_CHARACTERS: usize = 40;
 const MAX_MESSAGE_BYTES: usize = 200 << 10;
-const MAX_DESCRIPTORS: usize = MAX_STREAMS + 1;
+/// A status with millions of queue pairs fits.
+const MAX_FILE_BYTES: u64 = 1 << 30;
+const MAX_DESCRIPTORS: usize = MAX_STREAMS + 2;
 
 /// A stretch of guest-physical addresses, and its place in the RAM file.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -59,6 +64,9 @@ pub(crate) struct Attach {
     pub grants: Vec<Grant>,
     #[serde(default)]
     pub any_address: bool,
+    /// The last descriptor is a stream socket for the trace.
+    #[serde(default)]
+    pub traced: bool,
 }
 
 impl Attach {
@@ -91,6 +99,8 @@ pub(crate) enum Reply {
     /// Comes with the mailbox, the doorbell and the interrupt.
     Attached,
     Status(Status),
+    /// Comes with a memfd, which holds a reply that is too long for a packet.
+    InFile,
     /// The records as they are laid out in the ABI.
     Description {
         device: Vec<u8>,
@@ -173,6 +183,34 @@ pub(crate) fn send(
         SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
     )?;
     Ok(())
+}
+
+/// Sends a reply of any length. Never blocks.
+pub(crate) fn send_reply(socket: BorrowedFd<'_>, reply: &Reply) -> io::Result<()> {
+    let text = serde_json::to_vec(reply)?;
+    if text.len() <= MAX_MESSAGE_BYTES / 2 {
+        return send(socket, reply, &[]);
+    }
+    let mut file = File::from(memfd_create("reply", MemfdFlags::CLOEXEC)?);
+    file.write_all(&text)?;
+    send(socket, &Reply::InFile, &[file.as_fd()])
+}
+
+pub(crate) fn receive_reply(
+    socket: BorrowedFd<'_>,
+    flags: RecvFlags,
+) -> io::Result<(Reply, Vec<OwnedFd>)> {
+    match receive(socket, flags)? {
+        (Reply::InFile, mut fds) => {
+            let file = File::from(fds.pop().ok_or(io::ErrorKind::InvalidData)?);
+            // Only a memfd has seals, and reading one never blocks.
+            fcntl_get_seals(&file)?;
+            let mut text = vec![0; (fstat(&file)?.st_size as u64).min(MAX_FILE_BYTES) as usize];
+            file.read_exact_at(&mut text, 0)?;
+            Ok((serde_json::from_slice(&text)?, fds))
+        }
+        other => Ok(other),
+    }
 }
 
 pub(crate) fn receive<T: DeserializeOwned>(

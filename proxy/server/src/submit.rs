@@ -4,7 +4,7 @@
 
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::submission::{
-    Form, Head, MAX_PAYLOAD_WORDS, RECEIVE, RESERVED_ID_BIT, SHARED_RECEIVE,
+    Form, Head, LABEL, MAX_PAYLOAD_WORDS, RECEIVE, RESERVED_ID_BIT, SHARED_RECEIVE,
 };
 use univerbs_device::{
     Access, Bind, Data, Device, Errno, Opcode, PostRefusal, QpAttr, QpAttrMask, QpId, QpState,
@@ -16,6 +16,7 @@ use crate::context::{Body, Context, Object, Qp};
 use crate::handles::Handles;
 use crate::mapped::SubmissionRing;
 use crate::status::Traffic;
+use crate::trace::RingTrace;
 use crate::violation::Violation;
 
 /// A turn's share for one guest.
@@ -49,9 +50,11 @@ impl Staging {
         context: &Context,
         device: &mut dyn Device,
         traffic: &mut Traffic,
+        trace: Option<&mut RingTrace<'_>>,
     ) -> Result<usize, Violation> {
         let (objects, mut sends) = (&context.objects, List::new());
-        let mut poster = Poster { device, objects, traffic, sends: &mut sends, qp: QpId(0) };
+        let (sends, qp) = (&mut sends, QpId(0));
+        let mut poster = Poster { device, objects, traffic, trace, sends, qp, qp_number: 0 };
         let mut source = Source { ring, payloads: &mut self.0[..budget] };
         // Bounded, because a guest that rewrites a slot can make a run empty.
         for _ in 0..budget {
@@ -88,16 +91,18 @@ impl<'payload> Source<'_, 'payload> {
 }
 
 /// Checks the requests of one ring, and posts them. Adjacent sends of one QP go as one list.
-struct Poster<'a, 'payload> {
+struct Poster<'a, 'payload, 'trace> {
     device: &'a mut dyn Device,
     objects: &'a Handles<Object>,
     traffic: &'a mut Traffic,
+    trace: Option<&'a mut RingTrace<'trace>>,
     sends: &'a mut List<(SendRequest, Data<'payload>)>,
     /// The QP of `sends`.
     qp: QpId,
+    qp_number: u32,
 }
 
-impl<'payload> Poster<'_, 'payload> {
+impl<'payload> Poster<'_, 'payload, '_> {
     /// Checks `form`, and takes the run of requests that have it.
     #[inline(always)]
     fn post_run(
@@ -115,6 +120,9 @@ impl<'payload> Poster<'_, 'payload> {
                     return Err(bad(form, "does not suit the QP"));
                 }
                 self.take_receives(source, form, qp.capacity.max_recv_sge, &mut receives)?;
+                if let Some(trace) = &mut self.trace {
+                    trace.receives(qp.number, &receives);
+                }
                 let posted = self.device.post_receive(qp.id, &receives);
                 posted.or_else(|PostRefusal { index, .. }| {
                     refuse_receives_late(self.device, qp.id, form, &receives[index..])
@@ -122,8 +130,18 @@ impl<'payload> Poster<'_, 'payload> {
             }
             (SHARED_RECEIVE, Some(&Body::Srq { id, max_sge })) => {
                 self.take_receives(source, form, max_sge, &mut receives)?;
+                if let Some(trace) = &mut self.trace {
+                    trace.shared_receives(form.head.queue, &receives);
+                }
                 let posted = self.device.post_shared_receive(id, &receives);
                 posted.map_err(|refusal| overfills(form, refusal.errno))
+            }
+            (LABEL, _) if self.trace.is_some() => {
+                self.flush()?;
+                while let (Some((head, _)), Some(trace)) = (source.take(form)?, &mut self.trace) {
+                    *trace.label = Some(head.target);
+                }
+                Ok(())
             }
             _ => Err(bad(form, "names no queue that takes it")),
         }
@@ -168,7 +186,7 @@ impl<'payload> Poster<'_, 'payload> {
         }
         if self.qp != qp.id {
             self.flush()?;
-            self.qp = qp.id;
+            (self.qp, self.qp_number) = (qp.id, qp.number);
         }
         let named = move |bits: u64| body(objects, Handle { bits: bits as u32 });
         match opcode {
@@ -237,6 +255,9 @@ impl<'payload> Poster<'_, 'payload> {
     #[inline(always)]
     fn flush(&mut self) -> Result<(), Violation> {
         if !self.sends.is_empty() {
+            if let Some(trace) = &mut self.trace {
+                trace.sends(self.qp_number, self.sends);
+            }
             if let Err(refusal) = self.device.post_send(self.qp, self.sends) {
                 refuse_late(self.device, self.qp, &self.sends[refusal.index..])?;
             }

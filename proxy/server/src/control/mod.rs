@@ -49,13 +49,20 @@ pub(crate) fn serve(
         (verb, length) => {
             let (began, mut body) = (Instant::now(), vec![0; length as usize]);
             guest.mailbox.read_body(0, &mut body);
+            if let Some(trace) = &mut guest.trace {
+                trace.begin_call(verb, &body, guest.contexts.get(call.context));
+            }
             let (context, reply_tail) = (call.context, Vec::new());
             let hypercall = Hypercall { host, guest, context, tail: &body, reply_tail };
             (hypercall.dispatch(verb), Some(began.elapsed()))
         }
     };
+    if guest.schedule.deferred.is_some() {
+        return Ok(());
+    } else if let Some(trace) = &mut guest.trace {
+        trace.end_call(call.verb, &reply);
+    }
     match reply {
-        _ if guest.schedule.deferred.is_some() => return Ok(()),
         Ok(reply) => guest.mailbox.post_reply(call.sequence, Errno(0), &reply),
         // Zero would pass for success.
         Err(Error { errno, hint }) => {
