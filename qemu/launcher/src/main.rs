@@ -9,6 +9,7 @@ mod grants;
 mod host;
 mod limits;
 mod manual;
+mod memfd;
 mod options;
 mod preload;
 mod program;

@@ -15,10 +15,10 @@ use super::child::Child;
 use super::console::{Console, State};
 use super::image::{Image, Kernel};
 use super::job_control::{Job, Member};
-use super::memfd;
 use super::output::OutputSink;
 use super::qemu::{self, Accelerator, Qemu, Vm};
 use super::ram::{DeviceFds, Ram};
+use crate::memfd;
 use crate::options::Options;
 use crate::usage::refuse;
 

@@ -13,7 +13,7 @@ use elf::note::Note;
 use hermit_app_abi::{IMAGE, LARGE_PAGE_BYTES, LOW_RAM_BYTES, Layout, NOTE_NAME, VERSION};
 use rustix::fs::OFlags;
 
-use super::memfd;
+use crate::memfd;
 use crate::usage::Usage;
 
 const EMBEDDED: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/images.rs"));

@@ -6,7 +6,6 @@ mod exit_trailer;
 mod guest;
 mod image;
 mod job_control;
-pub mod memfd;
 mod output;
 pub mod qemu;
 mod ram;

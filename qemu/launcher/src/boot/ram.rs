@@ -16,7 +16,7 @@ use univerbs_proxy::Segment;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::image::Image;
-use super::memfd;
+use crate::memfd;
 use crate::usage::Usage;
 
 /// The descriptors of the hypercall device, which the proxy makes for each guest.

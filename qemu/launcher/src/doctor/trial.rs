@@ -11,8 +11,9 @@ use std::{env, fs, process, thread};
 use anyhow::{Context, Result, bail};
 use univerbs_device::{Description, Device, DeviceAttr, GuestId, PortState};
 
-use crate::boot::{Image, memfd};
+use crate::boot::Image;
 use crate::devices;
+use crate::memfd;
 use crate::options::GuestKind;
 
 /// The guests' own time limits are shorter, so only a provider that hangs reaches this.

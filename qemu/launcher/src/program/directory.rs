@@ -11,7 +11,7 @@ use hermit_app_abi::process::{DIRECTORY_VARIABLE, SOCKET};
 use rustix::net::{SocketAddrUnix, bind, listen};
 use tempfile::TempDir;
 
-use crate::boot::memfd;
+use crate::memfd;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/library.so"));
 /// ld.so loads one file once, whatever its names. The vendors' libraries are among these because

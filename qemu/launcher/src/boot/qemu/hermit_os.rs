@@ -6,7 +6,7 @@ use anyhow::Result;
 use hermit_app_abi::LOW_RAM_BYTES;
 
 use crate::boot::image::Image;
-use crate::boot::memfd;
+use crate::memfd;
 use crate::usage::refuse;
 
 /// The kernel needs FSGSBASE.

@@ -22,8 +22,8 @@ use self::messages::Messages;
 use self::monitor::Monitor;
 use crate::boot::child::Child;
 use crate::boot::image::{Image, Kernel};
-use crate::boot::memfd;
 use crate::boot::ram::{DeviceFds, Ram};
+use crate::memfd;
 
 /// The smallest machine that has PCI Express.
 const MACHINE: &str = "microvm,pcie=on,pic=off,pit=off,rtc=off,isa-serial=off,ioapic2=off,\
