@@ -8,11 +8,14 @@
 //! | 0 | the firmware |
 //! | [`BOOT_INFO`] | [`BootInfo`], written before the boot |
 //! | [`CONSOLE`] | 256 [`ConsoleSlot`]s |
+//! | [`files::CHANNEL`] | the calls to the [file server](files), and the variables |
 //! | [`ARGUMENTS`] | the arguments, each followed by a zero byte |
 //! | [`IMAGE`] | the image, and then what [`Layout`] describes |
 
 #![no_std]
 
+pub mod files;
+pub mod linux;
 pub mod process;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
