@@ -12,6 +12,7 @@
 
 use core::ops::Range;
 
+use hermit_app_abi::files::{CHANNEL, Channel, SETUP, Setup, VARIABLES};
 use hermit_app_abi::{ARGUMENTS, BOOT_INFO, BootInfo, IMAGE, Layout, MAX_CPUS};
 
 use crate::tls;
@@ -79,6 +80,24 @@ pub(crate) fn heap() -> Range<usize> {
 pub(crate) fn boot_info() -> &'static BootInfo {
     // SAFETY: both entry points map RAM first, and nobody writes this part after the boot.
     unsafe { &*ram(BOOT_INFO).cast() }
+}
+
+pub(crate) fn file_setup() -> &'static Setup {
+    // SAFETY: both entry points map RAM first, and nobody writes this part after the boot.
+    unsafe { &*ram(SETUP).cast() }
+}
+
+pub(crate) fn file_channel() -> &'static Channel {
+    // SAFETY: both entry points map RAM first, and a `Channel` is all atomics.
+    unsafe { &*ram(CHANNEL).cast() }
+}
+
+/// The values of `--env`, each with a zero byte behind it.
+pub(crate) fn variables() -> &'static str {
+    let length = file_setup().variable_bytes as usize;
+    // SAFETY: the launcher wrote this many bytes before the boot, and nobody changes them.
+    let bytes = unsafe { core::slice::from_raw_parts(ram(VARIABLES), length) };
+    str::from_utf8(bytes).expect("the launcher passes UTF-8")
 }
 
 /// The value of `--cpus`. A launcher that predates the flag leaves a zero.

@@ -31,8 +31,13 @@ mod alias;
 mod builtins;
 mod console;
 mod constructors;
+pub mod env;
 mod exit;
+mod file_server;
+pub mod fs;
 mod heap;
+#[doc(hidden)]
+pub mod kernel;
 mod layout;
 mod machine;
 pub mod memory;
@@ -47,6 +52,7 @@ mod types;
 
 pub use console::{Console, stderr, stdout};
 pub use exit::{Termination, exit, panic};
+pub use fs::stdin;
 pub use layout::args;
 
 /// Names the function that the image runs. It takes no arguments and returns a [`Termination`].

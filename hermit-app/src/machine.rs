@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 use core::ptr::NonNull;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32};
 use core::time::Duration;
 
@@ -12,7 +12,7 @@ use x86_64::PrivilegeLevel;
 use x86_64::registers::segmentation::{CS, Segment};
 
 use crate::types::NewThread;
-use crate::{process, qemu};
+use crate::{layout, process, qemu};
 
 /// Whether a thread has ever been spawned. Only the main thread can see it false.
 static HAS_THREADS: AtomicBool = AtomicBool::new(false);
@@ -39,6 +39,27 @@ pub(crate) fn wait_for_proxy(timeout: Duration) {
 /// Ends the current [`wait_for_proxy`], or else the next.
 pub(crate) fn end_wait_for_proxy() {
     if in_qemu() { qemu::end_wait_for_proxy() } else { process::end_wait_for_proxy() }
+}
+
+pub(crate) fn ring_file_server() {
+    if in_qemu() { qemu::ring_file_server() } else { process::ring_file_server() }
+}
+
+/// Returns true if `is_done`. Otherwise it blocks this thread until the file server next wakes the
+/// guest, at most for `timeout`.
+pub(crate) fn wait_for_file_server(is_done: impl Fn() -> bool, timeout: Duration) -> bool {
+    // The word rises with each wake-up, so one that comes after the look is not lost.
+    let word = if in_qemu() { &qemu::WAKEUPS } else { &layout::file_channel().wakes };
+    let seen = word.load(SeqCst);
+    if is_done() {
+        return true;
+    }
+    if in_qemu() {
+        qemu::futex_wait(word, seen, timeout);
+    } else {
+        process::shared_futex_wait(word, seen, timeout);
+    }
+    false
 }
 
 /// Blocks this thread while `word` holds `expected`, at most for `timeout`. It may return early.

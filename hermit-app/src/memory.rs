@@ -18,7 +18,7 @@ pub fn physical_address(address: usize) -> Option<u64> {
     ram_offset(address).map(hermit_app_abi::physical_address)
 }
 
-fn ram_offset(address: usize) -> Option<u64> {
+pub(crate) fn ram_offset(address: usize) -> Option<u64> {
     let in_ram = (address as u64).wrapping_sub(RAM_BASE);
     let stack_and_heap = layout::after_image().stack..layout::boot_info().ram_bytes;
     if stack_and_heap.contains(&in_ram) || (ARGUMENTS..IMAGE).contains(&in_ram) {

@@ -93,7 +93,18 @@ impl Ivshmem {
 
     /// Wakes the proxy.
     pub fn ring_doorbell(&self) {
+        self.ring(PROXY_PEER);
+    }
+
+    /// The register that [`ring`](Self::ring) writes.
+    pub fn doorbell(&self) -> NonNull<u32> {
+        // SAFETY: `open` mapped the page of registers, and this is one of them.
+        unsafe { self.registers.add(DOORBELL) }
+    }
+
+    /// Signals vector 0 of `peer`.
+    pub fn ring(&self, peer: u16) {
         // SAFETY: `open` mapped the register, and writing it only signals the peer that it names.
-        unsafe { self.registers.add(DOORBELL).write_volatile(u32::from(PROXY_PEER) << 16) };
+        unsafe { self.doorbell().write_volatile(u32::from(peer) << 16) };
     }
 }

@@ -15,8 +15,10 @@ use kernel_verbs::MAILBOX_BYTES;
 pub(crate) use self::linux::exit as halt;
 use self::linux::{STDERR, STDOUT, syscall};
 pub(crate) use self::ram::{map_ram, share_read_only_sections};
-pub(crate) use self::threads::{fence_other_threads, futex_wait, futex_wake, spawn, yield_now};
-use crate::layout::{RAM_BASE, boot_info, main_tls};
+pub(crate) use self::threads::{
+    fence_other_threads, futex_wait, futex_wake, shared_futex_wait, spawn, yield_now,
+};
+use crate::layout::{RAM_BASE, boot_info, file_setup, main_tls};
 use crate::tls;
 use crate::types::FaultHandler;
 
@@ -44,6 +46,10 @@ pub(crate) fn open_device() -> NonNull<u8> {
 
 pub(crate) fn ring_doorbell() {
     linux::write(boot_info().doorbell_fd, &1_u64.to_ne_bytes());
+}
+
+pub(crate) fn ring_file_server() {
+    linux::write(file_setup().doorbell_fd, &1_u64.to_ne_bytes());
 }
 
 pub(crate) fn wait_for_proxy(timeout: Duration) {

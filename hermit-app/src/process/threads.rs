@@ -10,6 +10,7 @@ use super::linux::{self, syscall};
 use super::signals;
 use crate::types::NewThread;
 
+const FUTEX_WAIT: usize = 0;
 const FUTEX_WAIT_PRIVATE: usize = 128;
 const FUTEX_WAKE_PRIVATE: usize = 129;
 const ARCH_SET_FS: usize = 0x1002;
@@ -73,9 +74,18 @@ unsafe extern "C" fn run(thread: &NewThread) -> ! {
 }
 
 pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
+    wait(FUTEX_WAIT_PRIVATE, word, expected, timeout);
+}
+
+/// For a word on which the launcher wakes the guest.
+pub(crate) fn shared_futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
+    wait(FUTEX_WAIT, word, expected, timeout);
+}
+
+fn wait(operation: usize, word: &AtomicU32, expected: u32, timeout: Duration) {
     let timespec = linux::timespec(timeout);
     let arguments =
-        [word.as_ptr() as usize, FUTEX_WAIT_PRIVATE, expected as usize, timespec.as_ptr() as usize];
+        [word.as_ptr() as usize, operation, expected as usize, timespec.as_ptr() as usize];
     // SAFETY: the kernel only reads the word and the timeout. Every error is an early return.
     let _ = unsafe { syscall(linux::FUTEX, arguments) };
 }

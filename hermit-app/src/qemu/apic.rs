@@ -33,7 +33,10 @@ const SPURIOUS_VECTOR: u8 = 47;
 pub(super) const VECTORS: usize = 48;
 
 /// The proxy's interrupt sets it to 1, and the thread that waits for the proxy clears it.
-pub(super) static PROXY_INTERRUPTED: AtomicU32 = AtomicU32::new(0);
+pub static PROXY_INTERRUPTED: AtomicU32 = AtomicU32::new(0);
+/// Rises at each of the device's interrupts, which also wakes all threads that wait on it. So any
+/// number of them can wait for the host: read it, look for what is wanted, and wait while it stays.
+pub static WAKEUPS: AtomicU32 = AtomicU32::new(0);
 
 fn write(register: u32, value: u32) {
     // SAFETY: `map` mapped the registers at boot, and none of them makes the APIC touch memory.
@@ -101,8 +104,10 @@ pub(super) fn handler(vector: u8) -> unsafe extern "C" fn() {
 unsafe extern "C" fn on_proxy() {
     naked_asm!(
         "mov dword ptr [rip + {interrupted}], 1",
+        "lock inc dword ptr [rip + {wakeups}]",
         "jmp {acknowledge}",
         interrupted = sym PROXY_INTERRUPTED,
+        wakeups = sym WAKEUPS,
         acknowledge = sym acknowledge,
     )
 }

@@ -32,6 +32,10 @@ pub(super) struct Cpu {
     pub after_interrupt: Cell<unsafe extern "C" fn()>,
     /// The scheduler's saved stack pointer, while a thread runs.
     pub scheduler: Cell<usize>,
+    /// The thread's own stack pointer, while it runs a program in user mode.
+    pub kernel_stack: MaybeUninit<Cell<usize>>,
+    /// Holds the program's stack pointer during the first instructions of a system call.
+    pub user_stack: MaybeUninit<Cell<usize>>,
     tss: UnsafeCell<TaskStateSegment>,
     gdt: GlobalDescriptorTable,
     exception_stack: UnsafeCell<MaybeUninit<[u128; 2048]>>,

@@ -2,6 +2,7 @@
 
 use core::ptr::NonNull;
 
+use hermit_app_abi::files::SERVER_PEER;
 use hermit_app_abi::{LARGE_PAGE_BYTES, LOW_RAM_BYTES};
 use hermit_app_ivshmem::{Bus, ConfigRegionAccess, Ivshmem, PciAddress};
 use spin::Once;
@@ -63,6 +64,16 @@ pub(crate) fn open_device() -> NonNull<u8> {
     DEVICE.call_once(|| open().expect("the machine has an ivshmem-doorbell device")).mailbox()
 }
 
+/// The addresses of the mailbox and of the doorbell register. Each lies in a large page of its own.
+pub fn device_addresses() -> (usize, usize) {
+    let device = DEVICE.wait();
+    (device.mailbox().addr().get(), device.doorbell().addr().get())
+}
+
 pub(crate) fn ring_doorbell() {
     DEVICE.wait().ring_doorbell();
+}
+
+pub(crate) fn ring_file_server() {
+    DEVICE.wait().ring(SERVER_PEER);
 }

@@ -12,10 +12,10 @@ use x86_64::structures::idt::{Entry, ExceptionVector};
 use super::{apic, cpu};
 use crate::types::{Fault, FaultHandler};
 
-const EXCEPTIONS: usize = 32;
+pub(super) const EXCEPTIONS: usize = 32;
 const STUB_BYTES: usize = 8;
 /// One bit for each exception that pushes an error code.
-const HAS_ERROR_CODE: u32 = 0x6022_7d00;
+pub(super) const HAS_ERROR_CODE: u32 = 0x6022_7d00;
 
 static IDT: Once<[Entry<()>; apic::VECTORS]> = Once::new();
 static ON_FAULT: Once<FaultHandler> = Once::new();
@@ -40,7 +40,7 @@ pub(super) unsafe fn load_table() {
     unsafe { lidt(&DescriptorTablePointer { limit, base: VirtAddr::from_ptr(idt) }) };
 }
 
-fn gate(vector: usize) -> Entry<()> {
+pub(super) fn gate(vector: usize) -> Entry<()> {
     let stubs = exception_stubs as *const () as usize;
     let (handler, stack) = match vector {
         ..EXCEPTIONS => (stubs + vector * STUB_BYTES, cpu::EXCEPTION_STACK),
@@ -77,7 +77,7 @@ unsafe extern "C" fn exception_stubs() {
 }
 
 /// `first` and `second` are the words on top of the CPU's exception frame.
-extern "C" fn report(vector: u8, first: u64, second: u64) -> ! {
+pub(super) extern "C" fn report(vector: u8, first: u64, second: u64) -> ! {
     let instruction = if HAS_ERROR_CODE >> vector & 1 == 1 { second } else { first };
     let on_fault = ON_FAULT.wait();
     let (name, address) = match ExceptionVector::try_from(vector) {

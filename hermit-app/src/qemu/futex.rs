@@ -20,7 +20,8 @@ fn request(request: Request<'_>) {
     }
 }
 
-pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
+/// Blocks this thread while `word` holds `expected`, at most for `timeout`. It may return early.
+pub fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
     let deadline = (Instant::now() + timeout).ticks();
     if HAS_SCHEDULER.load(Relaxed) {
         request(Request::Wait { word, expected, deadline });
@@ -31,7 +32,8 @@ pub(crate) fn futex_wait(word: &AtomicU32, expected: u32, timeout: Duration) {
     }
 }
 
-pub(crate) fn futex_wake(word: &AtomicU32, count: u32) {
+/// Wakes at most `count` of the threads that wait on `word`.
+pub fn futex_wake(word: &AtomicU32, count: u32) {
     request(Request::Wake { word, count });
 }
 
@@ -41,8 +43,8 @@ pub(crate) fn yield_now() {
     }
 }
 
-/// Entering the scheduler takes a lock, which is a full fence.
-pub(crate) fn fence_other_threads() {
+/// Makes every running thread enter the scheduler. That takes a lock, which is a full fence.
+pub fn fence_other_threads() {
     request(Request::Fence);
 }
 

@@ -14,6 +14,8 @@ mod paging;
 mod run_queue;
 mod scheduler;
 mod smp;
+mod user;
+mod user_entry;
 
 use core::sync::atomic::{Ordering, fence};
 
@@ -21,12 +23,15 @@ use hermit_app_abi::CONSOLE_PORT;
 use x86_64::instructions::port::Port;
 use x86_64::instructions::{hlt, interrupts};
 
-pub(crate) use self::device::{open_device, ring_doorbell};
-pub(crate) use self::futex::{
-    end_wait_for_proxy, fence_other_threads, futex_wait, futex_wake, wait_for_proxy, yield_now,
-};
+pub use self::apic::{PROXY_INTERRUPTED, WAKEUPS};
+pub use self::device::device_addresses;
+pub(crate) use self::device::{open_device, ring_doorbell, ring_file_server};
+pub(crate) use self::futex::{end_wait_for_proxy, wait_for_proxy, yield_now};
+pub use self::futex::{fence_other_threads, futex_wait, futex_wake};
 pub(crate) use self::paging::map_ram;
+pub use self::paging::ram_at;
 pub(crate) use self::scheduler::{enable_threads, spawn};
+pub use self::user::{Context, Execution, Registers, Trap, VECTOR_BYTES, flush_translations};
 use crate::types::FaultHandler;
 use crate::{layout, tls};
 

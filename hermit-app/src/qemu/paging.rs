@@ -32,13 +32,17 @@ struct Tables {
 /// Finds a table in the view of RAM at `RAM_BASE`.
 struct RamView;
 
-// SAFETY: every table lies in RAM, and this is the inverse of `physical_address`.
+// SAFETY: every table lies in RAM, all of which `ram_at` finds.
 unsafe impl PageTableFrameMapping for RamView {
     fn frame_to_pointer(&self, frame: PhysFrame) -> *mut PageTable {
-        let address = frame.start_address().as_u64();
-        let high = address.checked_sub(HIGH_RAM_ADDRESS);
-        layout::ram(high.map_or(address, |beyond| LOW_RAM_BYTES + beyond)).cast()
+        ram_at(frame.start_address().as_u64()).cast()
     }
+}
+
+/// The byte of RAM at a physical address. This is the inverse of `physical_address`.
+pub fn ram_at(address: u64) -> *mut u8 {
+    let high = address.checked_sub(HIGH_RAM_ADDRESS);
+    layout::ram(high.map_or(address, |beyond| LOW_RAM_BYTES + beyond))
 }
 
 /// Pages for new tables: first a range that suffices for the boot, and then the heap.

@@ -10,7 +10,7 @@ use kernel_verbs::time::{Instant, ticks_per_second};
 use spin::{Mutex, Once};
 use x86_64::instructions::interrupts;
 
-use super::apic::{self, PROXY_INTERRUPTED};
+use super::apic::{self, PROXY_INTERRUPTED, WAKEUPS};
 use super::context::{self, Call, HAS_READY_THREAD, HAS_SCHEDULER, Request, call_scheduler};
 use super::cpu::{self, Cpu};
 use super::run_queue::{Decision, RunQueue, Task};
@@ -28,6 +28,8 @@ static RUN_QUEUE: Once<Mutex<RunQueue>> = Once::new();
 /// The threads that exist, the main one included.
 static THREADS: AtomicUsize = AtomicUsize::new(1);
 static STARTED_CPUS: AtomicUsize = AtomicUsize::new(1);
+/// The value of `WAKEUPS` when a scheduler last woke its waiters. The run queue's lock guards it.
+static SERVED_WAKEUPS: AtomicU32 = AtomicU32::new(0);
 
 /// The top of a new stack that is never freed.
 fn leak_stack() -> usize {
@@ -155,6 +157,11 @@ fn serve(cpu: &Cpu, call: Option<Call<'_>>) -> Decision {
         Request::Interrupted => {
             if PROXY_INTERRUPTED.load(SeqCst) != 0 {
                 queue.wake(key(&PROXY_INTERRUPTED), u32::MAX);
+            }
+            let wakeups = WAKEUPS.load(SeqCst);
+            if SERVED_WAKEUPS.load(Relaxed) != wakeups {
+                SERVED_WAKEUPS.store(wakeups, Relaxed);
+                queue.wake(key(&WAKEUPS), u32::MAX);
             }
         }
         Request::Exit { cleared } => {
