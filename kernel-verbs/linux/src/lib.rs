@@ -1,5 +1,5 @@
 //! Lets an ordinary Linux program use [`kernel_verbs`]. Call [`attach`] first, and start the program
-//! with `univerbs run --guest process`.
+//! with `univerbs run`. It then boots as a unikernel, or with `--guest process` runs as a process.
 //!
 //! ```no_run
 //! fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -14,6 +14,7 @@
 
 mod platform;
 mod process;
+mod unikernel;
 
 use std::io;
 
@@ -22,5 +23,7 @@ use std::io;
 /// The child of a `fork` is no guest until it calls this too. The objects that it has inherited stay
 /// its parent's: to the child their device is lost.
 pub fn attach() -> io::Result<()> {
-    process::attach_once(|| kernel_verbs::attach(&platform::Linux).map_err(io::Error::other))
+    unikernel::attach().unwrap_or_else(|| {
+        process::attach_once(|| kernel_verbs::attach(&platform::Linux).map_err(io::Error::other))
+    })
 }

@@ -44,7 +44,7 @@ impl Device {
     /// Asks the launcher for a new guest, and returns its device and its RAM file.
     pub fn open() -> io::Result<(Self, OwnedFd)> {
         let directory = env::var_os(DIRECTORY_VARIABLE)
-            .ok_or_else(|| no_device("start the program with `univerbs run --guest process`"))?;
+            .ok_or_else(|| no_device("start the program with `univerbs run`"))?;
         let launcher = connect_to(&Path::new(&directory).join(SOCKET)).map_err(|error| {
             no_device(format_args!("the `univerbs run` that started this has ended ({error})"))
         })?;
