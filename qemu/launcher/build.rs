@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 /// Each is a package with one binary of the same name.
-const IMAGES: &[&str] = &["bench-lat", "bench-bw", "conformance-guest", "hermit-os-loader"];
+const IMAGES: &[&str] =
+    &["bench-lat", "bench-bw", "conformance-guest", "hermit-app-linux", "hermit-os-loader"];
 /// Everything in the workspace that those packages are built from.
 const SOURCES: &[&str] = &[
     "Cargo.toml",

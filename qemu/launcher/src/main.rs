@@ -5,6 +5,7 @@ mod bench;
 mod boot;
 mod devices;
 mod doctor;
+mod files;
 mod grants;
 mod host;
 mod limits;
@@ -54,8 +55,8 @@ enum Command {
     /// Measure bandwidth, as ib_send_bw, ib_write_bw, ib_read_bw and ib_atomic_bw do
     #[command(after_help = BANDWIDTH_EXAMPLES, mut_args = hide_for(Kind::Bandwidth))]
     Bw(Box<bench::Flags>),
-    /// Boot an image built on hermit-app or Hermit OS, or run a Linux program on libibverbs
-    Run(run::Flags),
+    /// Boot an image built on hermit-app or Hermit OS, or a Linux program
+    Run(Box<run::Flags>),
     /// List the RDMA devices, with their ports and GIDs
     Devices(devices::Flags),
     /// Check that this machine can run guests, and say how to mend what is wrong
@@ -81,7 +82,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Lat(flags) => bench::main(Kind::Latency, &flags),
         Command::Bw(flags) => bench::main(Kind::Bandwidth, &flags),
-        Command::Run(flags) => run::main(flags),
+        Command::Run(flags) => run::main(*flags),
         Command::Devices(flags) => devices::main(&flags).map(|()| 0),
         Command::Doctor(flags) => doctor::main(&flags),
         Command::Proxy(flags) => service::main(&flags).map(|()| 0),

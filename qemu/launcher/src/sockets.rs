@@ -11,7 +11,7 @@ use rustix::net::sockopt;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// A peer whose machine dies sends no reset, and is noticed after about a minute this way.
-fn keep_alive(socket: OwnedFd) -> io::Result<OwnedFd> {
+pub fn keep_alive(socket: OwnedFd) -> io::Result<OwnedFd> {
     sockopt::set_socket_keepalive(&socket, true)?;
     sockopt::set_tcp_keepidle(&socket, Duration::from_secs(15))?;
     sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(5))?;

@@ -33,6 +33,7 @@ pub fn plan(ends: &[Settings], flags: &Flags, device: &str) -> Result<Vec<Plan>>
             cpus: 1,
             streams: sockets.next().into_iter().collect(),
             grants: directions.iter().filter_map(grant).collect(),
+            files: Default::default(),
         }
     };
     Ok(ends.iter().map(plan).collect())

@@ -18,6 +18,7 @@ use super::job_control::{Job, Member};
 use super::output::OutputSink;
 use super::qemu::{self, Accelerator, Qemu, Vm};
 use super::ram::{DeviceFds, Ram};
+use crate::files;
 use crate::memfd;
 use crate::options::Options;
 use crate::usage::refuse;
@@ -35,6 +36,8 @@ pub struct Plan {
     pub streams: Vec<OwnedFd>,
     /// The addresses that its connection manager may use.
     pub grants: Vec<Grant>,
+    /// What its file server gives it.
+    pub files: files::Grants,
 }
 
 /// A guest that the proxy knows, and that has not started.
@@ -43,6 +46,7 @@ pub struct Attached {
     ram: Ram,
     arguments: Vec<String>,
     cpus: u8,
+    files: files::Server,
 }
 
 /// A guest that has started. `member` is the first field, so its process is killed before the rest
@@ -52,6 +56,7 @@ pub struct Guest {
     console: Console,
     qemu: Option<Qemu>,
     ram: Ram,
+    files: files::Server,
     lost_since: Option<Instant>,
 }
 
@@ -62,6 +67,11 @@ impl Attached {
         plan: Plan,
         connection: Connection,
     ) -> Result<Self> {
+        if image.kernel == Kernel::HermitOs && plan.files.has_flags() {
+            refuse!(
+                "an image of Hermit OS gets no files or variables: drop --dir, --dir-rw and --env"
+            )
+        }
         let ram = Ram::new(options.memory, image)?;
         let spec = GuestSpec {
             name: &plan.name,
@@ -73,7 +83,8 @@ impl Attached {
             any_address: false,
         };
         let attachment = connection.attach(spec).context("cannot attach the guest to the proxy")?;
-        Ok(Self { attachment, ram, arguments: plan.arguments, cpus: plan.cpus })
+        let files = files::Server::new(plan.files)?;
+        Ok(Self { attachment, ram, arguments: plan.arguments, cpus: plan.cpus, files })
     }
 
     pub fn boot(
@@ -83,15 +94,19 @@ impl Attached {
         image: &Image,
         job: &Job,
     ) -> Result<Guest> {
-        let Self { attachment, ram, arguments, cpus } = self;
+        let Self { attachment, ram, arguments, cpus, files } = self;
         let device = DeviceFds {
             mailbox: attachment.mailbox.as_fd(),
             doorbell: attachment.doorbell.as_fd(),
             interrupt: attachment.interrupt.as_fd(),
+            file_server: files.doorbell(),
         };
         let (port, guest_port) = UnixStream::pair()?;
         let (serial, guest_serial) = match image.kernel {
-            Kernel::HermitApp => ram.write_boot_info(&arguments, cpus, device).map(|()| None)?,
+            Kernel::HermitApp | Kernel::LinuxLayer => {
+                files.write_setup(&ram.file)?;
+                ram.write_boot_info(&arguments, cpus, device).map(|()| None)?
+            }
             Kernel::HermitOs => Some(UnixStream::pair()?),
         }
         .unzip();
@@ -117,15 +132,15 @@ impl Attached {
             None => {
                 let mut command = Command::new(memfd::path(&image.file));
                 command.stdin(ram.file.try_clone()?).stdout(OwnedFd::from(guest_port));
-                let child =
-                    Child::spawn(command, &[device.mailbox, device.doorbell, device.interrupt]);
+                let DeviceFds { mailbox, doorbell, interrupt, file_server } = device;
+                let child = Child::spawn(command, &[mailbox, doorbell, interrupt, file_server]);
                 (child.context("cannot start the image as a process")?, None)
             }
         };
         let console = Console::new(index, port, serial)?;
         let member = Arc::new(Member { child, attachment });
         members.push(Arc::downgrade(&member));
-        Ok(Guest { member, console, qemu, ram, lost_since: None })
+        Ok(Guest { member, console, qemu, ram, files, lost_since: None })
     }
 }
 
@@ -133,7 +148,8 @@ impl Guest {
     /// The descriptors that become readable when [`poll`](Self::poll) has work to do.
     pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         let proxy = self.lost_since.is_none().then(|| self.member.attachment.socket());
-        self.console.sources().chain(self.qemu.iter().flat_map(Qemu::sources)).chain(proxy)
+        let qemu = self.qemu.iter().flat_map(Qemu::sources);
+        self.console.sources().chain(qemu).chain(self.files.source()).chain(proxy)
     }
 
     pub fn request_stop(&self) {
@@ -151,6 +167,8 @@ impl Guest {
         if let Some(qemu) = &mut self.qemu {
             qemu.poll()?;
         }
+        let interrupt = self.qemu.is_some().then_some(&self.member.attachment.interrupt);
+        self.files.poll(&self.ram.file, interrupt)?;
         match self.lost_since {
             Some(since) if since.elapsed() > LOST_DEVICE_TIMEOUT => {
                 bail!("the device is lost, and the guest did not end by itself")

@@ -23,10 +23,15 @@ const HERMIT_OS_NOTE: &str = "HERMIT";
 /// What Hermit OS needs beside its image: the loader, a copy of the file, and the kernel's heap.
 const HERMIT_OS_BYTES: u64 = 64 << 20;
 
+/// What the smallest Linux program needs beside the image that loads it.
+const LINUX_PROGRAM_BYTES: u64 = 8 << 20;
+
 /// What an image is built on.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kernel {
     HermitApp,
+    /// hermit-app, with the system-call layer that runs a Linux program.
+    LinuxLayer,
     HermitOs,
 }
 
@@ -47,6 +52,12 @@ impl Image {
     pub fn hermit_os_loader() -> Result<Self> {
         let file = private_copy("loader", embedded_bytes("hermit-os-loader")?)?;
         Ok(Self { file, kernel: Kernel::HermitOs, least_memory: 0 })
+    }
+
+    pub fn linux_layer() -> Result<Self> {
+        let image = Self::embedded("hermit-app-linux")?;
+        let least_memory = image.least_memory + LINUX_PROGRAM_BYTES;
+        Ok(Self { kernel: Kernel::LinuxLayer, least_memory, ..image })
     }
 
     pub fn open(path: &Path) -> Result<Self> {

@@ -25,6 +25,8 @@ pub struct DeviceFds<'a> {
     pub mailbox: BorrowedFd<'a>,
     pub doorbell: BorrowedFd<'a>,
     pub interrupt: BorrowedFd<'a>,
+    /// A second doorbell, which is the launcher's own.
+    pub file_server: BorrowedFd<'a>,
 }
 
 pub struct Ram {

@@ -35,14 +35,20 @@ fn path_of(file: &File) -> String {
     format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd())
 }
 
+/// The one file that stands in for libibverbs and its relatives.
+pub fn library() -> io::Result<File> {
+    let mut file = memfd::create("libibverbs")?;
+    file.write_all(LIBRARY)?;
+    Ok(file)
+}
+
 impl Directory {
     pub fn new() -> io::Result<Self> {
         let private = Permissions::from_mode(0o700);
         let directory =
             tempfile::Builder::new().prefix("univerbs-").permissions(private).tempdir()?;
-        let (handle, mut library) = (File::open(&directory)?, memfd::create("libibverbs")?);
+        let (handle, library) = (File::open(&directory)?, library()?);
         let path = path_of(&handle);
-        library.write_all(LIBRARY)?;
         NAMES.iter().try_for_each(|name| symlink(path_of(&library), format!("{path}/{name}")))?;
         let listener = univerbs_proxy::new_socket()?;
         bind(&listener, &SocketAddrUnix::new(format!("{path}/{SOCKET}"))?)?;
@@ -55,8 +61,13 @@ impl Directory {
     }
 
     /// The variables that lead a program here. The preloading also wins over a program's `RPATH`.
-    pub fn environment(&self) -> [(&str, OsString); 3] {
-        let inherited = |name| env::var_os(name).filter(|value| !value.is_empty());
+    /// They keep what the user has `given`, or else what the launcher has inherited.
+    pub fn environment(&self, given: &[(String, String)]) -> [(&str, OsString); 3] {
+        let inherited = |name| {
+            let given =
+                given.iter().find(|(other, _)| other == name).map(|(_, value)| value.into());
+            given.or_else(|| env::var_os(name)).filter(|value| !value.is_empty())
+        };
         let joined = |parts: [Option<OsString>; 2]| {
             parts.into_iter().flatten().collect::<Vec<_>>().join(":".as_ref())
         };

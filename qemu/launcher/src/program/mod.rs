@@ -19,6 +19,7 @@ use univerbs_proxy::Grant;
 
 use self::attach::Attacher;
 use self::directory::Directory;
+pub use self::directory::library;
 use crate::boot::{self, Child};
 use crate::host::Host;
 use crate::options::Options;
@@ -34,6 +35,8 @@ pub struct Program<'a> {
     /// What it finds as its first argument.
     pub name: &'a Path,
     pub arguments: &'a [OsString],
+    /// What is added to the environment that it inherits.
+    pub variables: Vec<(String, String)>,
     /// Names for its connection manager. It may use every address anyway, since it is not isolated.
     pub grants: Vec<Grant>,
 }
@@ -44,7 +47,8 @@ pub fn run(options: &Options, host: Host, program: Program<'_>) -> Result<u8> {
     let directory = Directory::new().context("cannot set the libraries up: see TMPDIR")?;
     let attacher = Attacher::new(options, host.start()?, program.grants)?;
     let mut command = Command::new(program.path);
-    command.arg0(program.name).args(program.arguments).envs(directory.environment());
+    command.arg0(program.name).args(program.arguments).envs(program.variables.iter().cloned());
+    command.envs(directory.environment(&program.variables));
 
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(FORWARDED.into_iter().chain([SIGCHLD]))?;
     let child = Child::spawn_in_this_group(command, &[])

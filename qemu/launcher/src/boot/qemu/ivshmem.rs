@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 
 use hermit_app_abi::PROXY_PEER;
+use hermit_app_abi::files::SERVER_PEER;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 
 use super::accelerator::Accelerator;
@@ -19,7 +20,7 @@ const GUEST_PEER: i64 = PROXY_PEER as i64 + 1;
 ///
 /// QEMU reads up to the shared memory before it starts the guest, and the rest whenever its main
 /// loop gets to them. So the order matters:
-/// - The doorbell comes early, because QEMU drops a ring for a peer that it does not know yet.
+/// - The doorbells come early, because QEMU drops a ring for a peer that it does not know yet.
 /// - Under KVM the interrupt comes early too. If the guest unmasks its MSI-X vector before QEMU has
 ///   the eventfd, QEMU fails an assertion.
 /// - Under TCG the interrupt comes last, because QEMU enters it in a table that it allocates only
@@ -32,6 +33,7 @@ pub fn offer(
     send(socket, PROTOCOL_VERSION, &[])?;
     send(socket, GUEST_PEER, &[])?;
     send(socket, PROXY_PEER.into(), &[device.doorbell])?;
+    send(socket, SERVER_PEER.into(), &[device.file_server])?;
     let (memory, interrupt) = ((SHARED_MEMORY, device.mailbox), (GUEST_PEER, device.interrupt));
     let rest = match accelerator {
         Accelerator::Kvm => [interrupt, memory],
@@ -61,13 +63,13 @@ mod tests {
         let (server, mut qemu) = UnixStream::pair().unwrap();
         let file = std::fs::File::open("/dev/null").unwrap();
         let fd = file.as_fd();
-        let device = DeviceFds { mailbox: fd, doorbell: fd, interrupt: fd };
+        let device = DeviceFds { mailbox: fd, doorbell: fd, interrupt: fd, file_server: fd };
         offer(&server, device, Accelerator::Kvm).unwrap();
         drop(server);
 
         let mut bytes = Vec::new();
         qemu.read_to_end(&mut bytes).unwrap();
         let values: Vec<_> = bytes.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect();
-        assert_eq!(values[2..], [PROXY_PEER.into(), GUEST_PEER, SHARED_MEMORY]);
+        assert_eq!(values[2..], [PROXY_PEER.into(), SERVER_PEER.into(), GUEST_PEER, SHARED_MEMORY]);
     }
 }

@@ -31,6 +31,9 @@ const MACHINE: &str = "microvm,pcie=on,pic=off,pit=off,rtc=off,isa-serial=off,io
 /// The order of the messages in `ivshmem` counts on irqfd, which needs the kernel's APIC.
 const KVM: &str = "kvm,kernel-irqchip=on";
 const TCG: &str = "tcg,thread=multi,tb-size=32";
+/// The host's libraries may use any instruction that TCG has. But TCG runs `rep movsb` slowly, so
+/// glibc must not choose it for `memcpy`.
+const LINUX_CPU: &str = "max,erms=off,fsrm=off";
 const SANDBOX: &str = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny";
 
 /// The launcher's connections to a running QEMU, apart from the guest's console.
@@ -114,6 +117,7 @@ pub fn spawn(vm: Vm<'_>) -> Result<(Child, Qemu)> {
     let (accel, cpu) = match (accelerator, image.kernel) {
         (Accelerator::Kvm, _) => (KVM, "host"),
         (Accelerator::Tcg, Kernel::HermitApp) => (TCG, "qemu64"),
+        (Accelerator::Tcg, Kernel::LinuxLayer) => (TCG, LINUX_CPU),
         (Accelerator::Tcg, Kernel::HermitOs) => (TCG, hermit_os::CPU),
     };
     let mut command = Command::new(&program);
@@ -125,7 +129,7 @@ pub fn spawn(vm: Vm<'_>) -> Result<(Child, Qemu)> {
     let smp = format!("{cpus},maxcpus={}", cpus.max(2));
     command.args(["-accel", accel, "-cpu", cpu, "-smp", &smp]);
     let loader = match image.kernel {
-        Kernel::HermitApp => {
+        Kernel::HermitApp | Kernel::LinuxLayer => {
             command.args(["-machine", MACHINE, "-bios", "qboot.rom"]);
             None
         }
