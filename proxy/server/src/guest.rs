@@ -283,6 +283,12 @@ impl Guest {
         }
     }
 
+    /// For a new library in the guest, which counts its sleeps from the start again. One of them
+    /// could otherwise pass for a sleep of the last library that has had its interrupt.
+    pub fn forget_sleeps(&mut self) {
+        self.schedule.waker = Waker::default();
+    }
+
     /// Asks the guest to ring the doorbell when it has work for the proxy.
     pub fn announce_sleep(&mut self) {
         self.schedule.sleeper.announce(self.mailbox.proxy_sleep(), Activity::CALL);

@@ -200,6 +200,7 @@ impl Hypercall<'_> {
             return Err(Error::new(Errno::EFAULT, hint));
         }
         self.guest.greeted = true;
+        self.guest.forget_sleeps();
         Ok(())
     }
 
