@@ -50,8 +50,10 @@ impl Task {
     fn serve_traps(&mut self) -> core::result::Result<u8, Report> {
         let mut interrupted_call = None;
         loop {
-            if self.thread.needs_attention.load(SeqCst) {
-                signals::deliver(&self.thread, &mut self.context, interrupted_call)?;
+            // Delivering changes the mask, which can make another signal due. A sender interrupts
+            // no thread whose flag is set already, so the flag must be clear in user mode.
+            while self.thread.needs_attention.load(SeqCst) {
+                signals::deliver(&self.thread, &mut self.context, interrupted_call.take())?;
             }
             interrupted_call = None;
             exit::stop_if_ending();
