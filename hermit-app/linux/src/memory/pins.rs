@@ -1,60 +1,77 @@
 //! Registered memory. The device goes on using its frames even if the program unmaps it, so those
 //! frames must serve nothing else until the registration has ended.
 
+use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
-use alloc::vec;
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use super::page_table::PAGE_BYTES;
+
+const FRAME_BYTES: u64 = PAGE_BYTES as u64;
+/// The states of this many neighbouring frames are kept together.
+const GROUP: u64 = 512;
+/// In a frame's state: the program has unmapped it. The other bits count its pins.
+const UNMAPPED: u32 = 1 << 31;
+
 pub struct Pins {
-    /// For each handle, the addresses at which its frames are mapped, or were.
-    pins: BTreeMap<usize, Vec<Range<usize>>>,
+    /// For each handle, its frames as runs of physical addresses.
+    pins: BTreeMap<usize, Vec<Range<u64>>>,
     next_handle: usize,
-    /// Frames that were unmapped under a pin, each with its last address.
-    unmapped: Vec<(usize, u64)>,
+    states: BTreeMap<u64, Box<[u32; GROUP as usize]>>,
+}
+
+/// The group of a frame, and its place there.
+fn place_of(frame: u64) -> (u64, usize) {
+    (frame / FRAME_BYTES / GROUP, (frame / FRAME_BYTES % GROUP) as usize)
 }
 
 impl Pins {
     pub const fn new() -> Self {
-        Self { pins: BTreeMap::new(), next_handle: 1, unmapped: Vec::new() }
+        Self { pins: BTreeMap::new(), next_handle: 1, states: BTreeMap::new() }
     }
 
-    pub fn add(&mut self, range: Range<usize>) -> usize {
-        self.pins.insert(self.next_handle, vec![range]);
+    fn state(&mut self, frame: u64) -> &mut u32 {
+        let (group, place) = place_of(frame);
+        &mut self.states.entry(group).or_insert_with(|| Box::new([0; _]))[place]
+    }
+
+    /// Pins `frames`, and gives the handle.
+    pub fn add(&mut self, frames: impl Iterator<Item = u64>) -> usize {
+        let mut runs: Vec<Range<u64>> = Vec::new();
+        for frame in frames {
+            *self.state(frame) += 1;
+            match runs.last_mut() {
+                Some(run) if run.end == frame => run.end += FRAME_BYTES,
+                _ => runs.push(frame..frame + FRAME_BYTES),
+            }
+        }
+        self.pins.insert(self.next_handle, runs);
         self.next_handle += 1;
         self.next_handle - 1
     }
 
-    /// Ends a pin, and gives the frames that are now free.
-    pub fn remove(&mut self, handle: usize) -> Option<Vec<u64>> {
-        self.pins.remove(&handle)?;
-        let is_free = |(address, _): &mut (usize, u64)| {
-            !self.pins.values().flatten().any(|range| range.contains(address))
-        };
-        Some(self.unmapped.extract_if(.., is_free).map(|(_, frame)| frame).collect())
-    }
-
-    /// The pinned ranges that reach into `range`.
-    pub fn overlapping(&self, range: &Range<usize>) -> Vec<Range<usize>> {
-        self.pins.values().flatten().filter(|pinned| overlap(pinned, range)).cloned().collect()
-    }
-
-    /// Keeps a frame that was mapped at a pinned `address`.
-    pub fn keep(&mut self, address: usize, frame: u64) {
-        self.unmapped.push((address, frame));
-    }
-
-    /// Notes that the frames of `from` have moved to `to`.
-    pub fn follow(&mut self, from: &Range<usize>, to: usize) {
-        for ranges in self.pins.values_mut() {
-            let moved = |address: usize| address.clamp(from.start, from.end) - from.start + to;
-            let parts = ranges.iter().filter(|pinned| overlap(pinned, from));
-            let parts: Vec<_> = parts.map(|part| moved(part.start)..moved(part.end)).collect();
-            ranges.extend(parts);
+    /// Ends a pin, and calls `free` with each frame that only this pin has kept.
+    pub fn remove(&mut self, handle: usize, mut free: impl FnMut(u64)) -> Option<()> {
+        for frame in self.pins.remove(&handle)?.into_iter().flat_map(|run| run.step_by(PAGE_BYTES))
+        {
+            let state = self.state(frame);
+            *state -= 1;
+            if *state == UNMAPPED {
+                *state = 0;
+                free(frame);
+            }
         }
+        Some(())
     }
-}
 
-fn overlap(one: &Range<usize>, other: &Range<usize>) -> bool {
-    one.start < other.end && other.start < one.end
+    pub fn holds(&self, frame: u64) -> bool {
+        let (group, place) = place_of(frame);
+        self.states.get(&group).is_some_and(|states| states[place] != 0)
+    }
+
+    /// Keeps a pinned frame that the program has unmapped, until its last pin ends.
+    pub fn keep(&mut self, frame: u64) {
+        *self.state(frame) |= UNMAPPED;
+    }
 }

@@ -141,14 +141,13 @@ impl Space {
             return;
         }
         flush_translations();
-        let pinned = self.pins.overlapping(&part.addresses);
         for (address, frame, is_dirty) in pages {
             if is_dirty {
                 // As on Linux, only `msync` reports such a failure.
                 let _ = write_back(part, address, frame);
             }
-            if pinned.iter().any(|range| range.contains(&address)) {
-                self.pins.keep(address, frame);
+            if self.pins.holds(frame) {
+                self.pins.keep(frame);
             } else {
                 self.frames.free(frame);
             }
@@ -162,11 +161,11 @@ impl Space {
             let dirty: Vec<_> = pages.filter(|(_, entry, _)| entry.take_dirty()).collect();
             // A processor sets the bit again only if it has forgotten the entry.
             flush_translations();
-            let (pinned, mut outcome) = (self.pins.overlapping(&part.addresses), Ok(()));
+            let mut outcome = Ok(());
             for (address, entry, frame) in dirty {
                 outcome = outcome.and_then(|()| write_back(&part, address, frame));
                 // The device's writes set no bit.
-                if outcome.is_err() || pinned.iter().any(|range| range.contains(&address)) {
+                if outcome.is_err() || self.pins.holds(frame) {
                     entry.mark_dirty();
                 }
             }
@@ -212,7 +211,6 @@ impl Space {
         let moves: Vec<_> = moves.collect::<Option<_>>().ok_or(Errno::ENOMEM)?;
         moves.into_iter().for_each(|(old, new)| old.move_to(new));
         flush_translations();
-        self.pins.follow(&from.addresses, to.start);
         self.regions.remove(from.addresses.clone());
         self.regions.insert(Region { addresses: to, ..from });
         Ok(())
@@ -221,13 +219,11 @@ impl Space {
     /// Gives every page of `range` a frame, which serves nothing else until [`unpin`](Self::unpin).
     pub fn pin(&mut self, range: Range<usize>, access: Protection) -> Result {
         self.populate(range.clone(), access)?;
-        Ok(self.pins.add(range))
+        Ok(self.pins.add(page_table::mapped(range).map(|(_, _, frame)| frame)))
     }
 
     pub fn unpin(&mut self, handle: usize) -> Result<()> {
-        let frames = self.pins.remove(handle).ok_or(Errno::EINVAL)?;
-        frames.into_iter().for_each(|frame| self.frames.free(frame));
-        Ok(())
+        self.pins.remove(handle, |frame| self.frames.free(frame)).ok_or(Errno::EINVAL)
     }
 }
 
