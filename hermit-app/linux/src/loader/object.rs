@@ -31,6 +31,8 @@ pub enum LoadError {
     Failed(Errno),
     #[error("it is not a 64-bit ELF file for x86-64")]
     Foreign,
+    #[error("it is a script: run its interpreter, or use --guest process")]
+    Script,
     #[error("it is an ELF file of type {0}, and not a program")]
     NoProgram(u16),
     #[error("it is damaged: the file ends before the end of {0}")]
@@ -127,6 +129,9 @@ fn read(
 fn read_headers(
     file: &HostFile,
 ) -> Result<(FileHeader<LittleEndian>, Vec<ProgramHeader>), LoadError> {
+    if read(file, 0, 2, "its ELF header")? == b"#!" {
+        return Err(LoadError::Script);
+    }
     let bytes = read(file, 0, FILE_HEADER_BYTES, "its ELF header")?;
     let (identity, rest) = bytes.split_at(abi::EI_NIDENT);
     let header = parse_ident(identity).and_then(|identity| FileHeader::parse_tail(identity, rest));

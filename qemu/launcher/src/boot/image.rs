@@ -5,11 +5,11 @@ use std::io::{self, Read, Seek};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use elf::ElfStream;
-use elf::abi::{EM_X86_64, PT_LOAD, PT_NOTE};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use elf::abi::{ELFMAGIC, EM_X86_64, PT_LOAD, PT_NOTE};
 use elf::endian::LittleEndian;
 use elf::note::Note;
+use elf::{ElfStream, ParseError};
 use hermit_app_abi::{IMAGE, LARGE_PAGE_BYTES, LOW_RAM_BYTES, Layout, NOTE_NAME, VERSION};
 use rustix::fs::OFlags;
 
@@ -25,6 +25,10 @@ const HERMIT_OS_BYTES: u64 = 64 << 20;
 
 /// What the smallest Linux program needs beside the image that loads it.
 const LINUX_PROGRAM_BYTES: u64 = 8 << 20;
+
+const NO_IMAGE: &str = "it is not an image built on hermit-app or Hermit OS, nor a Linux program";
+const FOREIGN: &str = "it is not for x86-64";
+const TRUNCATED: &str = "it is damaged: the file ends before the parts that its headers name";
 
 /// What an image is built on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -104,7 +108,7 @@ fn private_copy(name: &str, mut source: impl Read) -> io::Result<File> {
 
 /// The kernel that a note of the file names, with the note's type.
 fn mark(elf: &mut ElfStream<LittleEndian, impl Read + Seek>) -> Result<Option<(Kernel, u64)>> {
-    ensure!(elf.ehdr.e_machine == EM_X86_64, "it is not for x86-64");
+    ensure!(elf.ehdr.e_machine == EM_X86_64, FOREIGN);
     for segment in elf.segments().clone().iter().filter(|segment| segment.p_type == PT_NOTE) {
         for note in elf.segment_data_as_notes(segment)? {
             let Note::Unknown(note) = note else { continue };
@@ -118,13 +122,29 @@ fn mark(elf: &mut ElfStream<LittleEndian, impl Read + Seek>) -> Result<Option<(K
     Ok(None)
 }
 
+/// Says in a user's words why a file cannot be read as an ELF file.
+fn explain(error: anyhow::Error) -> anyhow::Error {
+    use ParseError::*;
+
+    match error.downcast_ref() {
+        Some(UnsupportedElfClass(_) | UnsupportedElfEndianness(_)) => anyhow!(FOREIGN),
+        Some(BadOffset(_) | SliceReadError(_)) => anyhow!(TRUNCATED),
+        Some(IOError(cause)) if cause.kind() == io::ErrorKind::UnexpectedEof => anyhow!(TRUNCATED),
+        Some(BadEntsize(_)) => anyhow!("it is damaged: its headers have the wrong size"),
+        Some(IOError(_)) | None => error,
+        Some(_) => error.context("it is damaged"),
+    }
+}
+
 fn inspect(mut source: impl Read + Seek) -> Result<(Kernel, u64)> {
-    const NO_IMAGE: &str = "it is not an image built on hermit-app or Hermit OS";
+    let mut start = Vec::new();
+    source.by_ref().take(ELFMAGIC.len() as u64).read_to_end(&mut start)?;
+    ensure!(start == ELFMAGIC, NO_IMAGE);
 
     let file_bytes = source.seek(io::SeekFrom::End(0))?;
-    let mut elf = ElfStream::open_stream(source).context(NO_IMAGE)?;
-    match mark(&mut elf).context(NO_IMAGE)? {
-        None => bail!("{NO_IMAGE}: it is an ELF file without hermit-app's note"),
+    let mut elf = ElfStream::open_stream(source).map_err(|error| explain(error.into()))?;
+    match mark(&mut elf).map_err(explain)? {
+        None => bail!("it is an ELF file without hermit-app's note"),
         Some((Kernel::HermitOs, _)) => {
             return Ok((Kernel::HermitOs, HERMIT_OS_BYTES + 2 * file_bytes));
         }

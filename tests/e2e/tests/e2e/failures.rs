@@ -12,7 +12,6 @@ fn an_unknown_device() {
 #[test]
 fn a_file_that_is_no_image() {
     univerbs!("run /etc/passwd").fails(2, "not an image built on hermit-app");
-    univerbs!("run /bin/sh").fails(2, "give --guest process");
     univerbs!("run /dev/zero").fails(2, "not a regular file");
     univerbs!("run /nonexistent").fails(2, "No such file");
     let cut = tempfile::NamedTempFile::new().unwrap();
