@@ -13,6 +13,7 @@ use std::io;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
+use cap_fs_ext::DirExt;
 use cap_std::fs::Dir;
 use hermit_app_abi::files::MAX_PATH_BYTES;
 use rustix::fs::{AtFlags, FileType, readlinkat, statat};
@@ -205,10 +206,14 @@ impl View {
         let Some((grant, rest)) = around else {
             return Ok(self.nodes.get(path).map_or(Entry::Missing, Entry::MadeUp));
         };
-        let parent = rest.parent().filter(|parent| !parent.as_os_str().is_empty());
-        let parent = parent.map_or(grant.directory.try_clone(), |it| grant.directory.open_dir(it));
+        // A link may have taken a directory's place since the path was resolved. It could lead from
+        // a writable grant into a read-only one that lies within it, so none is followed.
+        let mut parent = grant.directory.try_clone().map_err(errno)?;
+        for name in rest.parent().into_iter().flatten() {
+            parent = parent.open_dir_nofollow(name).map_err(errno)?;
+        }
         let name = rest.file_name().unwrap_or(OsStr::new(".")).into();
-        Ok(Entry::Host { parent: parent.map_err(errno)?, name, grant })
+        Ok(Entry::Host { parent, name, grant })
     }
 
     /// Turns the guest's `path` into an absolute one without links or dots. Its last name need not
