@@ -1,5 +1,6 @@
 //! What a guest has open, and what it may do with it.
 
+use std::ffi::OsStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
@@ -9,6 +10,7 @@ use rustix::io::Errno;
 use rustix::process::{getegid, geteuid};
 
 use super::Result;
+use super::memory::Buffer;
 use super::view::View;
 
 /// The user and the group of every file that is not the launcher's own.
@@ -39,22 +41,15 @@ pub struct Handle {
     /// Whether it lies in a `--dir-rw`. Linux lets a file's owner change its mode and times through
     /// any descriptor, so `may_write` does not settle that.
     pub may_change: bool,
-    pub listing: Listing,
-}
-
-/// A directory's entries, as they were when the guest began to read them.
-#[derive(Default)]
-pub struct Listing {
-    /// Each is a `linux_dirent64`.
-    entries: Option<Vec<Vec<u8>>>,
-    next: usize,
+    /// In a made-up directory, the number of the next entry.
+    pub next_entry: usize,
 }
 
 impl Handle {
     /// A handle that can be neither read nor written.
     pub fn new(kind: Kind, fd: Option<OwnedFd>) -> Self {
-        let (path, listing) = Default::default();
-        Self { kind, fd, path, may_read: false, may_write: false, may_change: false, listing }
+        let (path, next_entry) = Default::default();
+        Self { kind, fd, path, may_read: false, may_write: false, may_change: false, next_entry }
     }
 
     pub fn is_directory(&self) -> bool {
@@ -101,65 +96,46 @@ impl Handle {
         })
     }
 
-    /// The next entries of a directory that fit into `room` bytes.
-    pub fn read_directory(&mut self, view: &View, room: usize) -> Result<Vec<u8>> {
+    /// Stores the next entries of a directory, and returns their length.
+    pub fn read_directory(&mut self, view: &View, output: &Buffer) -> Result<usize> {
         if !self.is_directory() {
             return Err(Errno::NOTDIR);
         } else if !self.may_read {
             return Err(Errno::BADF);
+        } else if let Ok(fd) = self.fd() {
+            return output.read_entries_from(fd);
         }
-        if self.listing.entries.is_none() {
-            self.listing.entries = Some(self.list(view)?);
-        }
+        let parent = self.path.parent().unwrap_or(&self.path);
+        let dots = [(&*self.path, "."), (parent, "..")];
+        let dots = dots.map(|(path, name)| (path, FileType::Directory, OsStr::new(name)));
+        let children = view.children(&self.path);
+        let children =
+            children.map(|(path, node)| (path, node.kind(), path.file_name().unwrap_or_default()));
+
         let mut records = Vec::new();
-        for entry in self.listing.entries.iter().flatten().skip(self.listing.next) {
-            if records.len() + entry.len() > room {
-                return if records.is_empty() { Err(Errno::INVAL) } else { Ok(records) };
+        for (path, kind, name) in dots.into_iter().chain(children).skip(self.next_entry) {
+            let record = directory_entry(view.inode(path), self.next_entry + 1, kind, name);
+            if records.len() + record.len() > output.len() {
+                return if records.is_empty() {
+                    Err(Errno::INVAL)
+                } else {
+                    Ok(output.fill(&records))
+                };
             }
-            records.extend(entry);
-            self.listing.next += 1;
+            records.extend(record);
+            self.next_entry += 1;
         }
-        Ok(records)
+        Ok(output.fill(&records))
     }
+}
 
-    /// Goes to the entry with this number. Going to the first also shows what has changed.
-    pub fn seek_directory(&mut self, position: usize) {
-        self.listing.next = position;
-        self.listing.entries.take_if(|_| position == 0);
-    }
-
-    pub fn directory_position(&self) -> usize {
-        self.listing.next
-    }
-
-    fn list(&self, view: &View) -> Result<Vec<Vec<u8>>> {
-        let mut entries = Vec::new();
-        let mut add = |inode: u64, kind: FileType, name: &[u8]| {
-            let length = (ENTRY_HEADER_BYTES + name.len() + 1).next_multiple_of(8);
-            let mut record = [inode, entries.len() as u64 + 1].map(u64::to_le_bytes).concat();
-            record.extend((length as u16).to_le_bytes());
-            record.push(if kind == FileType::Unknown {
-                0
-            } else {
-                (kind.as_raw_mode() >> 12) as u8
-            });
-            record.extend(name);
-            record.resize(length, 0);
-            entries.push(record);
-        };
-        if let Some(fd) = &self.fd {
-            for entry in rustix::fs::Dir::read_from(fd)? {
-                let entry = entry?;
-                add(entry.ino(), entry.file_type(), entry.file_name().to_bytes());
-            }
-        } else {
-            add(view.inode(&self.path), FileType::Directory, b".");
-            add(view.inode(self.path.parent().unwrap_or(&self.path)), FileType::Directory, b"..");
-            for (path, node) in view.children(&self.path) {
-                let name = path.file_name().unwrap_or_default();
-                add(view.inode(path), node.kind(), name.as_encoded_bytes());
-            }
-        }
-        Ok(entries)
-    }
+/// A `linux_dirent64`. `next` is the position of the entry that follows.
+fn directory_entry(inode: u64, next: usize, kind: FileType, name: &OsStr) -> Vec<u8> {
+    let length = (ENTRY_HEADER_BYTES + name.len() + 1).next_multiple_of(8);
+    let mut record = [inode, next as u64].map(u64::to_le_bytes).concat();
+    record.extend((length as u16).to_le_bytes());
+    record.push((kind.as_raw_mode() >> 12) as u8);
+    record.extend(name.as_encoded_bytes());
+    record.resize(length, 0);
+    record
 }

@@ -85,6 +85,13 @@ impl Buffer {
         checked(unsafe { libc::recv(socket.as_raw_fd(), start, length, libc::MSG_PEEK) })
     }
 
+    /// Reads a directory's next entries, as `linux_dirent64`s.
+    pub fn read_entries_from(&self, directory: BorrowedFd<'_>) -> Result<usize> {
+        let (fd, start, length) = (directory.as_raw_fd(), self.0.as_ptr(), self.len().min(1 << 30));
+        // SAFETY: Linux writes only this buffer, which stays mapped and to which no reference exists.
+        checked(unsafe { libc::syscall(libc::SYS_getdents64, fd, start, length) } as isize)
+    }
+
     /// Stores random bytes, and returns how many.
     pub fn fill_randomly(&self) -> Result<usize> {
         // SAFETY: Linux writes only this buffer, which stays mapped and to which no reference exists.

@@ -197,7 +197,7 @@ impl Session {
             }
             Operation::ReadDirectory => {
                 let handle = self.handles.get_mut(call.handle as usize).ok_or(Errno::BADF)?;
-                Ok(output.fill(&handle.read_directory(&self.view, output.len())?))
+                handle.read_directory(&self.view, output)
             }
             Operation::ReadLink => {
                 Ok(output.fill(&self.named(call.handle, &call.path()?)?.read_link()?))
@@ -410,17 +410,17 @@ impl Session {
             libc::SEEK_HOLE => SeekFrom::Hole(offset),
             _ => return Err(Errno::INVAL),
         };
-        if !handle.is_directory() {
-            return fs::seek(handle.fd()?, target).map(|position| position as usize);
+        if let Ok(fd) = handle.fd() {
+            return fs::seek(fd, target).map(|position| position as usize);
         }
         match target {
             SeekFrom::Start(position) if position <= i64::MAX as u64 => {
-                handle.seek_directory(position as usize);
+                handle.next_entry = position as usize;
             }
             SeekFrom::Current(0) => {}
             _ => return Err(Errno::INVAL),
         }
-        Ok(handle.directory_position())
+        Ok(handle.next_entry)
     }
 
     fn rename(&mut self, call: &Call) -> Result<()> {
