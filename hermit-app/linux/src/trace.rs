@@ -30,7 +30,7 @@ pub fn note(thread: u32, number: u32, arguments: [usize; 6], outcome: Result) {
 fn path_of(number: u32, [first, second, ..]: [usize; 6]) -> Option<String> {
     let address = match number {
         linux::__NR_open | linux::__NR_stat | linux::__NR_access | linux::__NR_readlink => first,
-        linux::__NR_openat | linux::__NR_newfstatat | linux::__NR_faccessat => second,
+        linux::__NR_openat | linux::__NR_newfstatat | linux::__NR_faccessat2 => second,
         _ => return None,
     };
     Some(format!(" \"{}\"", user::read_path(address).ok()?.escape_ascii()))

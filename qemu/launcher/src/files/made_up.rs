@@ -38,8 +38,8 @@ pub fn add_files(view: &mut View, program: PathBuf) {
     for directory in ["/dev", "/proc", "/sys"] {
         view.add(directory, Node::Directory { hides_host: true });
     }
-    // libpci ends perftest without the first, and UCX logs errors without the second.
-    for directory in ["/sys/bus/pci/devices", "/sys/class/net"] {
+    // libpci ends perftest without the first, and UCX logs errors without the others.
+    for directory in ["/sys/bus/pci/devices", "/sys/class/net", "/dev/shm"] {
         view.add(directory, Node::Directory { hides_host: false });
     }
     for device in ["/dev/full", "/dev/null", "/dev/random", "/dev/urandom", "/dev/zero"] {
