@@ -27,7 +27,7 @@ pub fn build_library(workspace: &Path, target_dir: &Path) {
 }
 
 /// `rustc_flags` replace the user's, because such as `target-cpu=native` must not reach a guest.
-fn build(workspace: &Path, target_dir: &Path, arguments: &[&str], rustc_flags: &str) {
+pub fn build(workspace: &Path, target_dir: &Path, arguments: &[&str], rustc_flags: &str) {
     let directory = target_dir.join(SUBDIRECTORY);
     let output = Command::new(env!("CARGO"))
         .current_dir(workspace)

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Mutex;
 
@@ -21,6 +22,19 @@ pub fn c_program_on_static_library(name: &str) -> String {
     compile("cc", name, &format!("{name}-static"), &[&library.display().to_string()])
 }
 
+/// As [`c_program`], without the RDMA libraries and with these flags for the linker. The source may
+/// also be all files of the directory `tests/c/NAME`.
+pub fn plain_c_program(name: &str, flags: &[&str]) -> String {
+    compile("cc", name, &format!("{name}{}", flags.concat()).replace('/', "-"), flags)
+}
+
+fn sources(name: &str) -> Vec<PathBuf> {
+    let path = workspace().join("tests/c").join(name);
+    let Ok(directory) = fs::read_dir(&path) else { return vec![path.with_extension("c")] };
+    let files = directory.map(|entry| entry.expect("the checkout is readable").path());
+    files.filter(|file| file.extension() == Some("c".as_ref())).collect()
+}
+
 fn compile(compiler: &str, source: &str, name: &str, libraries: &[&str]) -> String {
     static BUILT: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 
@@ -31,7 +45,7 @@ fn compile(compiler: &str, source: &str, name: &str, libraries: &[&str]) -> Stri
         fs::create_dir_all(directory).expect("the target directory is writable");
         let mut command = Command::new(compiler);
         command.args(["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", "-o", &program]);
-        run(command.arg(workspace().join(format!("tests/c/{source}.c"))).args(libraries)).success();
+        run(command.args(sources(source)).args(libraries)).success();
         built.insert(name.into());
     }
     program

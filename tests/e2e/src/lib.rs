@@ -17,11 +17,13 @@ mod spy;
 mod user;
 
 pub use awkward::Awkward;
-pub use c_programs::{c_program, c_program_on_static_library};
+pub use c_programs::{c_program, c_program_on_static_library, plain_c_program};
 pub use command_line::command;
 pub use network::PrivateNetwork;
 pub use process::{Finished, Running, eventually, run, spawn};
-pub use products::{binary, build_everything, hermit_os_image, image, in_lab, workspace};
+pub use products::{
+    binary, build_everything, example_with_std, hermit_os_image, image, in_lab, workspace,
+};
 pub use raw_guest::{Failure, RawContext, RawGuest, RawQp, sealed_ram};
 pub use release::Release;
 pub use service::Service;

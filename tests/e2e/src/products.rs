@@ -64,6 +64,18 @@ pub fn image(name: &str) -> String {
     path.clone()
 }
 
+/// The path of the example `name` of kernel-verbs/linux. It is built as the C library is, whose
+/// dependencies it shares.
+pub fn example_with_std(name: &str) -> String {
+    image_build::build(
+        workspace(),
+        &target_dir(),
+        &["-p", "kernel-verbs-linux", "--example", name],
+        "",
+    );
+    image_build::image_dir(&target_dir()).join("examples").join(name).display().to_string()
+}
+
 /// The path of the program `name` of hermit-os/guests.
 pub fn hermit_os_image(name: &str) -> String {
     static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -82,6 +94,7 @@ pub fn build_everything() -> PathBuf {
     binary();
     crate::awkward::directory();
     crate::c_program("verbs");
+    crate::plain_c_program("system_calls", &[]);
     build_images(&["--bins"]);
     image_build::image_dir(&target_dir())
 }

@@ -32,6 +32,7 @@ mod service;
 mod service_log;
 mod sharing;
 mod stock_programs;
+mod system_calls;
 mod threads;
 mod turns;
 mod workers;
