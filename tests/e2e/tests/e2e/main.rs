@@ -9,6 +9,7 @@ mod data_path;
 mod events;
 mod examples;
 mod failures;
+mod files;
 mod flags;
 mod fuzz;
 mod hermit_os;
