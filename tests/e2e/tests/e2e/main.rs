@@ -33,6 +33,7 @@ mod service;
 mod service_log;
 mod sharing;
 mod stock_programs;
+mod stock_unikernels;
 mod system_calls;
 mod threads;
 mod turns;

@@ -6,18 +6,18 @@ use serde_json::Value;
 use crate::BENCHMARKS;
 
 /// A proxy, and a network in which its guests meet.
-struct Site {
-    service: Service,
+pub struct Site {
+    pub service: Service,
     network: PrivateNetwork,
 }
 
 impl Site {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self { service: Service::start("-d soft0"), network: PrivateNetwork::default() }
     }
 
     /// Starts `univerbs LINE` on the proxy. The proxy's flag takes the place of a `+` in the line.
-    fn start(&self, line: &str) -> Running {
+    pub fn start(&self, line: &str) -> Running {
         let line = line.replacen('+', &format!("--proxy {}", self.service.socket), 1);
         // Without this UCX would take shared memory, and libfabric would size its queues for more
         // peers than a test has.
@@ -29,7 +29,7 @@ impl Site {
         self.start(&format!("run --guest process + -- {line}"))
     }
 
-    fn wait_until_it_listens(&self, server: &mut Running) {
+    pub fn wait_until_it_listens(&self, server: &mut Running) {
         eventually("the server listens", || {
             let listeners = self.service.status()["guests"][0]["listeners"].clone();
             self.network.has_tcp_listener() || !listeners[0].is_null() || server.has_ended()
@@ -51,10 +51,17 @@ impl Site {
     /// have gone through the proxy.
     #[track_caller]
     fn pair(&self, server: &str, client: &str, sends: u64) -> Finished {
+        let as_process = |line| format!("run --guest process + -- {line}");
+        self.pair_of_commands(&as_process(server), &as_process(client), sends)
+    }
+
+    /// As [`pair`](Self::pair), with two lines for [`start`](Self::start).
+    #[track_caller]
+    pub fn pair_of_commands(&self, server: &str, client: &str, sends: u64) -> Finished {
         let before: u64 = self.sends().iter().sum();
-        let mut server = self.start_program(server);
+        let mut server = self.start(server);
         self.wait_until_it_listens(&mut server);
-        let client = self.start_program(client).finish();
+        let client = self.start(client).finish();
         assert!(client.status.success(), "{client}\n--- the server\n{}", server.stderr());
         server.finish().success();
         eventually("the log has the sends", || self.sends().iter().sum::<u64>() >= before + sends);
@@ -69,7 +76,7 @@ impl Site {
     }
 }
 
-fn perftest_programs() -> impl Iterator<Item = String> {
+pub fn perftest_programs() -> impl Iterator<Item = String> {
     let name =
         |benchmark: &str| benchmark.split_once(' ').map(|(kind, verb)| format!("ib_{verb}_{kind}"));
     BENCHMARKS.into_iter().filter_map(name)
