@@ -11,6 +11,7 @@ use clap::Args;
 use hermit_app_abi::files::MAX_VARIABLE_BYTES;
 use univerbs_proxy::Grant;
 
+use super::job::Job;
 use super::made_up;
 use super::network::Network;
 use super::view::View;
@@ -67,13 +68,10 @@ impl Flags {
             view.start_in(directory);
         }
 
-        let entry = |(name, value)| format!("{name}={value}\0");
-        let variables: String = self.variables().into_iter().map(entry).collect();
-        if variables.len() as u64 > MAX_VARIABLE_BYTES {
-            refuse!("--env takes {} bytes; the limit is {MAX_VARIABLE_BYTES}", variables.len());
-        }
-        let is_empty = self.dir.is_empty() && self.dir_rw.is_empty() && variables.is_empty();
-        Ok(Grants { view, network: Network::default(), variables, has_flags: !is_empty })
+        let has_flags = !(self.dir.is_empty() && self.dir_rw.is_empty() && self.env.is_empty());
+        let mut grants = Grants { view, has_flags, ..Grants::default() };
+        self.env.iter().try_for_each(|(name, value)| grants.set_variable(name, value))?;
+        Ok(grants)
     }
 }
 
@@ -91,6 +89,25 @@ impl Grants {
     /// Whether the user has asked for a directory or a variable.
     pub fn has_flags(&self) -> bool {
         self.has_flags
+    }
+
+    /// Sets a variable, in place of any other of that name.
+    pub fn set_variable(&mut self, name: &str, value: &str) -> Result<()> {
+        let prefix = format!("{name}=");
+        let others = self.variables.split_inclusive('\0').filter(|it| !it.starts_with(&prefix));
+        self.variables = others.chain([&*prefix, value, "\0"]).collect();
+        let bytes = self.variables.len();
+        if bytes as u64 > MAX_VARIABLE_BYTES {
+            refuse!("--env takes {bytes} bytes or more; the limit is {MAX_VARIABLE_BYTES}");
+        }
+        Ok(())
+    }
+
+    /// Lets a Linux program listen on any port of 127.0.0.1, and connect to those on which the
+    /// guests of the job `name` listen.
+    #[allow(dead_code, reason = "`run` starts no jobs yet")]
+    pub fn add_job(&mut self, name: &str) {
+        self.network.job = Some(Job::new(name));
     }
 
     /// Adds what a Linux program needs: its own file, the system's libraries, the made-up files,

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use rustix::process::{getegid, geteuid};
 
 use super::Result;
+use super::job::Marker;
 use super::memory::Buffer;
 use super::view::View;
 
@@ -25,8 +26,8 @@ pub enum Kind {
     /// One of the launcher's standard streams. Other processes share it, so its flags must stay as
     /// they are, and it blocks.
     Standard,
-    /// A granted listener, by its place among the `--listen` flags.
-    Listener(usize),
+    /// A listener, with its place among the `--listen` flags. That of a job has none.
+    Listener(Option<usize>),
     Connection,
 }
 
@@ -43,13 +44,16 @@ pub struct Handle {
     pub may_change: bool,
     /// In a made-up directory, the number of the next entry.
     pub next_entry: usize,
+    /// Opens a listener to the other guests of its job.
+    pub marker: Option<Marker>,
 }
 
 impl Handle {
     /// A handle that can be neither read nor written.
     pub fn new(kind: Kind, fd: Option<OwnedFd>) -> Self {
-        let (path, next_entry) = Default::default();
-        Self { kind, fd, path, may_read: false, may_write: false, may_change: false, next_entry }
+        let (path, next_entry, marker) = Default::default();
+        let (may_read, may_write, may_change) = (false, false, false);
+        Self { kind, fd, path, may_read, may_write, may_change, next_entry, marker }
     }
 
     pub fn is_directory(&self) -> bool {

@@ -6,6 +6,7 @@
 
 mod grants;
 mod handle;
+mod job;
 mod made_up;
 mod memory;
 mod network;

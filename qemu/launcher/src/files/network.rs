@@ -1,7 +1,7 @@
 //! A Linux program's TCP sockets. Each is a socket of the host, at an address that was granted.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::Context;
@@ -9,6 +9,8 @@ use hermit_app_abi::files::SocketAddress;
 use rustix::io::{Errno, ioctl_fionbio};
 use rustix::net::{self, AddressFamily, SocketAddrAny, SocketFlags, SocketType};
 
+use super::handle::{Handle, Kind};
+use super::job::Job;
 use super::{Result, errno};
 use crate::sockets;
 use crate::stderr::report;
@@ -24,6 +26,7 @@ pub struct Network {
     peers: Vec<SocketAddr>,
     /// Where the guest's connection manager may listen.
     pub own_addresses: Vec<SocketAddress>,
+    pub job: Option<Job>,
     reported: BTreeSet<String>,
 }
 
@@ -64,13 +67,9 @@ impl Network {
         Ok(hosts)
     }
 
-    /// The number of the listener for `wanted`, and a copy of it. Programs bind "any address", and
-    /// then get the one that the user chose.
-    pub fn bind(
-        &mut self,
-        wanted: SocketAddr,
-        is_taken: impl Fn(usize) -> bool,
-    ) -> Result<(usize, OwnedFd)> {
+    /// The listener for `wanted`. Programs bind "any address", and then get the one that the user
+    /// chose. `is_taken` tells whether the guest has the listener of a `--listen` already.
+    pub fn bind(&mut self, wanted: SocketAddr, is_taken: impl Fn(usize) -> bool) -> Result<Handle> {
         let fits = |granted: SocketAddr| {
             let is_any = wanted.ip().is_unspecified() && (wanted.is_ipv6() || granted.is_ipv4());
             granted.port() == wanted.port() && (is_any || granted.ip() == wanted.ip())
@@ -79,9 +78,18 @@ impl Network {
         let best = fitting.min_by_key(|(number, (granted, _))| {
             (is_taken(*number), granted.is_ipv6() != wanted.is_ipv6())
         });
+        let is_local = wanted.ip().is_unspecified() || wanted.ip() == Ipv4Addr::LOCALHOST;
         match best {
             Some((number, _)) if is_taken(number) => Err(Errno::ADDRINUSE),
-            Some((number, (_, listener))) => Ok((number, listener.try_clone().map_err(errno)?)),
+            Some((number, (_, listener))) => {
+                let listener = listener.try_clone().map_err(errno)?;
+                Ok(Handle::new(Kind::Listener(Some(number)), Some(listener)))
+            }
+            None if is_local && let Some(job) = &self.job => {
+                let (listener, marker) = job.listen(wanted.port())?;
+                let handle = Handle::new(Kind::Listener(None), Some(listener));
+                Ok(Handle { marker: Some(marker), ..handle })
+            }
             None if wanted.port() == 0 => Err(self.refuse(format!(
                 "bind a free port of {}: give the program a fixed port, and grant it with --listen",
                 wanted.ip()
@@ -99,15 +107,21 @@ impl Network {
         let is_wanted = |peer: &&SocketAddr| {
             (peer.ip().to_canonical(), peer.port()) == (wanted.ip(), wanted.port())
         };
-        let Some(peer) = self.peers.iter().find(is_wanted) else {
-            return Err(
-                self.refuse(format!("connect to {wanted}: grant it with --connect {wanted}"))
-            );
+        let peer = match (self.peers.iter().find(is_wanted), &self.job) {
+            (Some(peer), _) => *peer,
+            // The other guest may not listen yet, and programs try again after this error.
+            (None, Some(job)) if wanted.ip() == Ipv4Addr::LOCALHOST => {
+                job.find(wanted.port()).ok_or(Errno::CONNREFUSED)?
+            }
+            (None, _) => {
+                let advice = format!("connect to {wanted}: grant it with --connect {wanted}");
+                return Err(self.refuse(advice));
+            }
         };
         let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let socket = net::socket_with(family, SocketType::STREAM, SOCKET_FLAGS, None)?;
         let socket = sockets::keep_alive(socket).map_err(errno)?;
-        match net::connect(&socket, peer) {
+        match net::connect(&socket, &peer) {
             Ok(()) | Err(Errno::INPROGRESS) => Ok(socket),
             Err(error) => Err(error),
         }
@@ -125,4 +139,29 @@ impl Network {
 pub fn accept(listener: BorrowedFd<'_>) -> Result<(OwnedFd, SocketAddress)> {
     let (socket, peer) = net::acceptfrom_with(listener.as_fd(), SOCKET_FLAGS)?;
     Ok((socket, encode(peer)?))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn a_guest_of_a_job_reaches_the_listeners_of_that_job_and_no_others() {
+        let guest_of = |name: &str| {
+            let job = Some(Job::new(&format!("{name}-{}", std::process::id())));
+            Network { job, ..Network::default() }
+        };
+        let listener = guest_of("ours").bind("0.0.0.0:0".parse().unwrap(), |_| false).unwrap();
+        let ours: SocketAddr = address(listener.fd().unwrap(), false).unwrap().into();
+        assert_eq!(ours.ip(), Ipv4Addr::LOCALHOST);
+        assert!(guest_of("ours").connect(ours).is_ok());
+        assert_eq!(guest_of("theirs").connect(ours).err(), Some(Errno::CONNREFUSED));
+        assert_eq!(Network::default().connect(ours).err(), Some(Errno::ACCESS));
+
+        let stranger = TcpListener::bind("127.0.0.1:0").unwrap();
+        let refused = guest_of("ours").connect(stranger.local_addr().unwrap());
+        assert_eq!(refused.err(), Some(Errno::CONNREFUSED));
+    }
 }

@@ -23,6 +23,7 @@ use zerocopy::{FromBytes, IntoBytes, TryFromBytes};
 use super::Result;
 use super::grants::Grants;
 use super::handle::{Handle, Kind};
+use super::job::Marker;
 use super::memory::{Buffer, Memory};
 use super::network::{self, Network};
 use super::paths::{self, Named};
@@ -282,10 +283,11 @@ impl Session {
                 Ok(ready(self.handle(call.handle)?.fd()?, events)?.bits().into())
             }
             Operation::Bind => {
-                let is_taken =
-                    |number| self.handles.iter().any(|(_, it)| it.kind == Kind::Listener(number));
-                let (number, listener) = self.network.bind(call.address()?, is_taken)?;
-                self.insert(Handle::new(Kind::Listener(number), Some(listener)))
+                let is_taken = |number| {
+                    self.handles.iter().any(|(_, it)| it.kind == Kind::Listener(Some(number)))
+                };
+                let listener = self.network.bind(call.address()?, is_taken)?;
+                self.insert(listener)
             }
             Operation::Connect => {
                 let socket = self.network.connect(call.address()?)?;
@@ -294,6 +296,7 @@ impl Session {
             Operation::Accept => {
                 let handle = self.handle(call.handle)?;
                 let Kind::Listener(_) = handle.kind else { return Err(Errno::INVAL) };
+                handle.marker.iter().for_each(Marker::drain);
                 let (socket, peer) = network::accept(handle.fd()?)?;
                 output.fill(peer.as_bytes());
                 self.insert_connection(socket)
