@@ -78,6 +78,11 @@ impl Connection {
         Ok(Self(socket))
     }
 
+    /// The id of the proxy's process, unless it is in another PID namespace.
+    pub fn process_id(&self) -> Option<u32> {
+        protocol::peer_pid(self.0.as_fd()).try_into().ok().filter(|&id| id != 0)
+    }
+
     /// Asks what the proxy is doing.
     pub fn status(self) -> io::Result<Status> {
         match self.ask(&Request::Status, &[])? {

@@ -272,7 +272,7 @@ impl Guests {
         let device = &mut *self.host.device;
         let guests = self.attached.iter().map(|(_, attached)| survey(&attached.guest, device));
         let guests = guests.collect();
-        Status::new(device, self.host.quotas, guests)
+        Status::new(device, self.host.quotas, self.host.fixed_spin, guests)
     }
 }
 

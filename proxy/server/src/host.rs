@@ -1,7 +1,7 @@
 //! What all the guests of one proxy share.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use univerbs_device::{CqEntry, Device, DeviceAttr};
@@ -17,6 +17,8 @@ pub(crate) struct Host {
     /// The device's own limits, which the quotas may lower.
     pub limits: DeviceAttr,
     pub quotas: Quotas,
+    /// The spin that the user has fixed, for the status.
+    pub fixed_spin: Option<Duration>,
     /// What all guests together count against the quotas.
     pub usage: Usage,
     pub guest_count: usize,
@@ -33,7 +35,11 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    pub fn new(device: Box<dyn Device>, quotas: Quotas) -> io::Result<Self> {
+    pub fn new(
+        device: Box<dyn Device>,
+        quotas: Quotas,
+        fixed_spin: Option<Duration>,
+    ) -> io::Result<Self> {
         let poller = Poller::new()?;
         if let Some(source) = device.event_source() {
             poller.add(source, Token::Device, EventFlags::IN)?;
@@ -43,6 +49,7 @@ impl Host {
             background: device.has_slow_verbs().then(|| Background::new(&poller)).transpose()?,
             device,
             quotas: quotas.clamped(),
+            fixed_spin,
             usage: Usage::default(),
             guest_count: 0,
             interrupts: 0,

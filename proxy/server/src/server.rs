@@ -53,7 +53,7 @@ impl Proxy {
     /// A proxy with no guests.
     pub fn new(device: Box<dyn Device>, config: Config) -> io::Result<Self> {
         Ok(Self {
-            guests: Guests::new(Host::new(device, config.quotas)?),
+            guests: Guests::new(Host::new(device, config.quotas, config.spin)?),
             sessions: Sessions::default(),
             supervisor: None,
             policy: Policy::new(config.spin),

@@ -51,8 +51,8 @@ impl Service<'_> {
         };
         let serve = || match self.worker {
             Some(worker) => {
-                let (quotas, pipe) = (self.config.quotas, log.pipe_for_workers()?);
-                let supervisor = Supervisor::new(device, quotas, worker, pipe, listener)?;
+                let (Config { quotas, spin }, pipe) = (self.config, log.pipe_for_workers()?);
+                let supervisor = Supervisor::new(device, quotas, spin, worker, pipe, listener)?;
                 begin(Role::Supervisor)?;
                 supervisor.run(stop.as_fd())
             }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use univerbs_device::{Description, Device};
@@ -22,6 +23,8 @@ pub struct Status {
     pub device_gone: bool,
     /// Lines that the service could not write to its log.
     pub dropped_log_lines: u64,
+    /// How long both sides spin, in microseconds, if that is fixed.
+    pub spin_us: Option<u64>,
     /// The attached guests.
     pub guests: Vec<GuestStatus>,
 }
@@ -104,7 +107,12 @@ pub struct Traffic {
 }
 
 impl Status {
-    pub(crate) fn new(device: &mut dyn Device, quotas: Quotas, guests: Vec<GuestStatus>) -> Self {
+    pub(crate) fn new(
+        device: &mut dyn Device,
+        quotas: Quotas,
+        spin: Option<Duration>,
+        guests: Vec<GuestStatus>,
+    ) -> Self {
         // A device that no guest has open learns of its removal only when it is tried.
         let device_gone = guests.is_empty() && Description::of(device).is_err() && device.removed();
         Self {
@@ -113,6 +121,7 @@ impl Status {
             quotas,
             device_gone,
             dropped_log_lines: log::dropped_lines(),
+            spin_us: spin.map(|spin| spin.as_micros() as u64),
             guests,
         }
     }

@@ -32,6 +32,7 @@ pub(crate) struct Supervisor<'a> {
     /// Only for describing the device, and for noticing that it is gone.
     device: Box<dyn Device>,
     quotas: Quotas,
+    fixed_spin: Option<Duration>,
     command: &'a dyn Fn(u64) -> Command,
     log_pipe: PipeWriter,
     poller: Poller,
@@ -60,6 +61,7 @@ impl<'a> Supervisor<'a> {
     pub fn new(
         device: Box<dyn Device>,
         quotas: Quotas,
+        fixed_spin: Option<Duration>,
         command: &'a dyn Fn(u64) -> Command,
         log_pipe: PipeWriter,
         listener: OwnedFd,
@@ -69,6 +71,7 @@ impl<'a> Supervisor<'a> {
         Ok(Self {
             device,
             quotas: quotas.clamped(),
+            fixed_spin,
             command,
             log_pipe,
             poller,
@@ -226,7 +229,7 @@ impl<'a> Supervisor<'a> {
         let counts = self.workers.iter().map(|(_, worker)| worker.last_status.1);
         Status {
             device_objects: counts.fold(0, usize::saturating_add),
-            ..Status::new(&mut *self.device, self.quotas, guests)
+            ..Status::new(&mut *self.device, self.quotas, self.fixed_spin, guests)
         }
     }
 }
