@@ -1,7 +1,7 @@
 //! Ctrl-Z and `fg`. Guests have process groups of their own, so the launcher passes both on.
 
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::thread;
 
 use rustix::process::Signal;
@@ -23,14 +23,19 @@ pub struct Member {
 pub struct Job(Arc<Mutex<Vec<Weak<Member>>>>);
 
 impl Job {
-    /// A thread does the work, because the main one may be blocked on a pager's full pipe.
+    /// A thread does the work, because the main one may be blocked on a pager's full pipe. All
+    /// boots of a command share it, or the command would stop once for each.
     pub fn new() -> io::Result<Self> {
+        static MEMBERS: OnceLock<Arc<Mutex<Vec<Weak<Member>>>>> = OnceLock::new();
+        if let Some(members) = MEMBERS.get() {
+            return Ok(Self(Arc::clone(members)));
+        }
         let (mut signals, members) = (Signals::new([SIGTSTP])?, Arc::default());
         let job = Self(Arc::clone(&members));
         thread::Builder::new()
             .name("job-control".into())
             .spawn(move || signals.forever().for_each(|_| job.stop_until_continued()))?;
-        Ok(Self(members))
+        Ok(Self(Arc::clone(MEMBERS.get_or_init(|| members))))
     }
 
     /// No stop begins while the list is held, so hold it while a guest is being started.
