@@ -12,6 +12,7 @@ mod limits;
 mod manual;
 mod memfd;
 mod options;
+mod pin;
 mod preload;
 mod program;
 mod resolve;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use hermit_app_abi::{LARGE_PAGE_BYTES, MAX_RAM_BYTES};
 
+use crate::pin::Pin;
 use crate::preload::Files;
 
 #[derive(Args, Clone, Debug)]
@@ -37,6 +38,10 @@ pub struct Options {
     /// How long guest and proxy spin before they sleep [default: while it pays]
     #[arg(long, value_name = "MICROSECONDS", conflicts_with = "proxy")]
     pub spin: Option<u32>,
+
+    /// Place the guests and the proxy on these cores, as in 2:3 or 0-3,6:7; either part may be empty
+    #[arg(long, value_name = "GUEST_CORES:PROXY_CORE")]
+    pub pin: Option<Pin>,
     #[command(flatten)]
     pub preload: Files,
 }

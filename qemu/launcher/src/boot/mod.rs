@@ -26,8 +26,8 @@ use self::qemu::Accelerator;
 pub use self::ram::ram_file;
 use crate::host::Host;
 use crate::options::{Accel, GuestKind, Options};
-use crate::signals;
 use crate::usage::refuse;
+use crate::{pin, signals};
 
 /// The status after Ctrl-C, as a shell would report it.
 pub const INTERRUPTED: u8 = 130;
@@ -53,13 +53,15 @@ pub fn run(
     output: &mut dyn OutputSink,
 ) -> Result<u8> {
     let (accelerator, sources) = (accelerator(options)?, options.preload.sources()?);
-    let proxy = host.start()?;
+    let (proxy, count) = (pin::proxy(options, || host.start())?, plans.len());
     let attach = |plan| Attached::new(options, image, plan, proxy.connect()?);
     let attached = plans.into_iter().map(attach).collect::<Result<Vec<_>>>()?;
     sources.fill(&attached.iter().map(|guest| &guest.attachment).collect::<Vec<_>>())?;
 
     let (signal, job) = (signals::watch(GRACE)?, Job::new()?);
-    let boot = |(index, guest): (_, Attached)| guest.boot(index, accelerator, image, &job);
+    let boot = |(index, guest): (_, Attached)| {
+        pin::guest(options, index, count, || guest.boot(index, accelerator, image, &job))
+    };
     let mut guests = attached.into_iter().enumerate().map(boot).collect::<Result<Vec<_>>>()?;
     let (mut status, mut interrupted) = (0, false);
     while !guests.is_empty() {

@@ -23,6 +23,7 @@ pub use self::directory::library;
 use crate::boot::{self, Child};
 use crate::host::Host;
 use crate::options::Options;
+use crate::pin;
 use crate::stderr::report;
 use crate::usage::Usage;
 
@@ -45,13 +46,13 @@ pub struct Program<'a> {
 pub fn run(options: &Options, host: Host, program: Program<'_>) -> Result<u8> {
     boot::accelerator(options)?;
     let directory = Directory::new().context("cannot set the libraries up: see TMPDIR")?;
-    let attacher = Attacher::new(options, host.start()?, program.grants)?;
+    let attacher = Attacher::new(options, pin::proxy(options, || host.start())?, program.grants)?;
     let mut command = Command::new(program.path);
     command.arg0(program.name).args(program.arguments).envs(program.variables.iter().cloned());
     command.envs(directory.environment(&program.variables));
 
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(FORWARDED.into_iter().chain([SIGCHLD]))?;
-    let child = Child::spawn_in_this_group(command, &[])
+    let child = pin::guest(options, 0, 1, || Ok(Child::spawn_in_this_group(command, &[])))?
         .map_err(|error| Usage(format!("cannot run {}: {error}", program.name.display())))?;
     let status = thread::scope(|scope| {
         let _serving = attacher.serve(scope, directory.listener())?;
