@@ -10,25 +10,26 @@ mod traffic;
 use alloc::vec::Vec;
 
 use kernel_verbs::stop_requested;
-use perftest::Verb;
 use perftest::bench::Bench;
 use perftest::endpoint::Endpoint;
 use perftest::peer::Summary;
 use perftest::report::{BandwidthRow, Rates, Record, Window};
 use perftest::run::{Run, TrafficLoop};
-use perftest::{Result, unless_stopped};
+use perftest::{Kind, Result, Verb, unless_stopped};
 
 use crate::traffic::{BandwidthLoop, Measured};
 
 /// Runs the benchmark that the encoded `settings` describe, and writes its records to `out`.
 pub fn run(settings: &str, out: &mut dyn FnMut(&[u8])) -> Result<()> {
-    perftest::bench::run(settings, out, measure)
+    perftest::bench::run(Kind::Bandwidth, settings, out, measure)
 }
 
 fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
     let settings = &bench.settings;
-    let (end, two_sided) = (&ends[0], settings.verb == Verb::Send);
-    let passive = !two_sided && !ends.iter().any(|end| settings.initiates(end.is_client));
+    let (end, two_sided, passive) = (&ends[0], settings.is_two_sided(), settings.is_passive());
+    // In a sweep the ends meet after each size: before their reports for WRITE and READ, and after
+    // them for SEND.
+    let meets = settings.all_sizes && (two_sided || settings.bidirectional);
     let mut last = Summary { bytes: 0, iterations: 0, rates: Rates::default() };
 
     // With `--verify` even a passive end has work: it checks what was written.
@@ -38,20 +39,20 @@ fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
         let row = run_size(bench, end, &mut loops)?;
         let Some(mut row) = row.filter(|_| !passive) else { continue };
         last = Summary { bytes: size as u64, iterations: row.window.iterations, rates: row.local };
+        bench.check_window(&row.window)?;
+        if meets && settings.verb != Verb::Send && !stop_requested() {
+            bench.barrier(end)?;
+        }
         if let Some(peer) =
             bench.peer.as_ref().filter(|_| settings.bidirectional && !stop_requested())
+            && !(two_sided && settings.duration > 0 && peer.is_stock)
         {
-            if !two_sided && settings.all_sizes {
-                bench.barrier(end)?;
-            }
-            if !(two_sided && settings.duration > 0 && peer.is_stock) {
-                row.remote = peer.exchange_summary(&last, settings.gbits)?.rates;
-            }
+            row.remote = peer.exchange_summary(&last, settings.gbits)?.rates;
         }
         bench.report([Record::Bandwidth(row)]);
         if stop_requested() {
             return Ok(());
-        } else if two_sided && settings.all_sizes {
+        } else if meets && settings.verb == Verb::Send {
             bench.barrier(end)?;
         }
     }
@@ -66,11 +67,11 @@ fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
             hypercalls: f64::NAN,
             doorbells: f64::NAN,
         };
-        bench.report(passive.then_some(Record::Bandwidth(BandwidthRow {
-            window,
-            local: rates,
-            remote: Rates::default(),
-        })));
+        if passive {
+            bench.check_window(&window)?;
+            let row = BandwidthRow { window, local: rates, remote: Rates::default() };
+            bench.report([Record::Bandwidth(row)]);
+        }
     }
     bench.close(end)
 }
@@ -105,7 +106,7 @@ fn run_rounds(
         loops.iter_mut().try_for_each(|traffic| traffic.begin_round(count))?;
         if settings.verify {
             bench.exchange_min(0)?;
-        } else if !begun && (settings.verb == Verb::Send || settings.bidirectional) {
+        } else if !begun && (settings.is_two_sided() || settings.bidirectional) {
             bench.barrier(end)?;
         }
         if !core::mem::replace(&mut begun, true) {
@@ -113,7 +114,10 @@ fn run_rounds(
         }
         run.drive(loops, !settings.verify)?;
         while settings.endless && !stop_requested() {
-            bench.report(row_of(bench, run.finish(loops), loops).map(Record::Bandwidth));
+            if let Some(row) = row_of(bench, run.finish(loops), loops) {
+                bench.check_window(&row.window)?;
+                bench.report([Record::Bandwidth(row)]);
+            }
             run.begin(loops);
             run.drive(loops, true)?;
         }

@@ -20,6 +20,8 @@ use perftest::{Settings, Verb};
 use crate::peak::Peak;
 
 const COMPLETIONS_PER_POLL: usize = 64;
+/// A step posts about this many messages at most, so that it ends soon however deep the queues are.
+const MESSAGES_PER_STEP: u32 = 128;
 /// A send's identifier has its QP's index in this many low bits, and the QP's count of posts above.
 const QP_INDEX_BITS: u32 = 14;
 /// The peak's stretches are this many times what can be in flight.
@@ -52,6 +54,13 @@ struct Counts {
     receives: u64,
 }
 
+enum Posted {
+    Nothing,
+    OneList,
+    /// All that one step should post.
+    Enough,
+}
+
 pub(crate) struct BandwidthLoop<'a> {
     settings: &'a Settings,
     pattern: Option<&'a pattern::Pattern>,
@@ -68,6 +77,7 @@ pub(crate) struct BandwidthLoop<'a> {
     qp_indices: HashMap<u32, usize>,
     /// The indices of the QPs that can post.
     ready: VecDeque<usize>,
+    lists_per_step: u32,
     /// The numbers of each QP's messages in this round.
     round: core::ops::Range<u64>,
     posted: u64,
@@ -132,6 +142,7 @@ impl<'a> BandwidthLoop<'a> {
                 .map(|(index, qp)| (qp.ours.qpn, index))
                 .collect(),
             ready: VecDeque::with_capacity(end.qps.len()),
+            lists_per_step: MESSAGES_PER_STEP.min(settings.tx_depth).div_ceil(settings.post_list),
             round: 0..0,
             posted: 0,
             done: Counts::default(),
@@ -168,7 +179,10 @@ impl<'a> BandwidthLoop<'a> {
     /// How many messages of each QP have a buffer of their own, and a receive.
     pub fn verified_round(&self) -> u64 {
         let buffers = (self.cycle / self.stride) as u64;
-        if self.format.verb == Verb::Send { buffers.min(self.receive_depth()) } else { buffers }
+        let receives = if self.format.is_two_sided() { self.receive_depth() } else { u64::MAX };
+        // A timed run can end only between rounds, so a slow one needs short rounds.
+        let burst = if self.limiter.is_some() { self.settings.burst_size.into() } else { u64::MAX };
+        buffers.min(receives).min(burst)
     }
 
     /// Prepares to move `count` more messages on each QP.
@@ -182,7 +196,7 @@ impl<'a> BandwidthLoop<'a> {
                 .for_each(|progress| (progress.offset, progress.is_ready) = (0, true));
             self.ready.extend(0..self.progress.len());
         }
-        if self.is_target && self.format.verb == Verb::Send {
+        if self.is_target && self.format.is_two_sided() {
             self.wanted.receives = self.wanted.receives.saturating_add(all);
             let now = count.min(self.receive_depth());
             for (index, progress) in self.progress.iter_mut().enumerate() {
@@ -245,10 +259,10 @@ impl<'a> BandwidthLoop<'a> {
         }
     }
 
-    /// Posts a list on the QP whose turn it is, or as many as it can if no other QP waits.
+    /// Posts a list on the QP whose turn it is, or a step's worth if no other QP waits.
     #[inline(always)]
-    fn post<S: Specialisation>(&mut self) -> Result<bool> {
-        let Some(&index) = self.ready.front() else { return Ok(false) };
+    fn post<S: Specialisation>(&mut self) -> Result<Posted> {
+        let Some(&index) = self.ready.front() else { return Ok(Posted::Nothing) };
         let (mut progress, format, end) =
             (self.progress[index], self.format.specialised::<S>(), self.end);
         let (stride, cycle, last, moderation) =
@@ -262,12 +276,13 @@ impl<'a> BandwidthLoop<'a> {
                 .as_mut()
                 .is_some_and(|limiter| !limiter.admit(count, self.settings.burst_size))
         {
-            return Ok(false);
+            return Ok(Posted::Nothing);
         }
         self.peak.before_post(self.posted, || Instant::now().ticks());
         let (verifies, sender) = (!S::IS_BASIC && self.pattern.is_some(), &end.qps[index]);
 
         let stop = last.min(progress.completed + u64::from(self.settings.tx_depth));
+        let stop = stop.min(before + u64::from(MESSAGES_PER_STEP));
         loop {
             sender.post::<S>(
                 format,
@@ -310,7 +325,7 @@ impl<'a> BandwidthLoop<'a> {
         } else if self.ready.len() > 1 {
             self.ready.rotate_left(1);
         }
-        Ok(true)
+        Ok(if alone { Posted::Enough } else { Posted::OneList })
     }
 
     #[inline(always)]
@@ -332,7 +347,7 @@ impl<'a> BandwidthLoop<'a> {
             (self.format.specialised::<S>(), decode_receive_id(completion.id));
         format.check_length(completion)?;
         self.done.receives += 1;
-        if let Some(pattern) = self.pattern.filter(|_| !S::IS_BASIC) {
+        if let Some(pattern) = self.pattern.filter(|_| !S::IS_BASIC && format.verb == Verb::Send) {
             // A shared queue's receive may have been posted for another QP.
             let (qp_index, area) =
                 (self.qp_indices[&completion.qp_number], &self.end.qps[index].exposed);
@@ -359,11 +374,15 @@ impl TrafficLoop for BandwidthLoop<'_> {
     fn step<S: Specialisation>(&mut self) -> Result<bool> {
         let (mut stepped, format) = (false, self.format.specialised::<S>());
         // The bound lets an end with many QPs attend to its completions, and the other end too.
-        for _ in 0..self.settings.tx_depth {
-            if !self.post::<S>()? {
-                break;
+        for _ in 0..self.lists_per_step {
+            match self.post::<S>()? {
+                Posted::Nothing => break,
+                Posted::OneList => stepped = true,
+                Posted::Enough => {
+                    stepped = true;
+                    break;
+                }
             }
-            stepped = true;
         }
         if self.done.sends == self.posted && self.done.receives >= self.wanted.receives {
             return Ok(stepped);
@@ -375,7 +394,7 @@ impl TrafficLoop for BandwidthLoop<'_> {
             #[inline(always)]
             |completion| -> Result<()> {
                 let completion = completion.check()?;
-                if format.verb != Verb::Send || completion.id & RECEIVE == 0 {
+                if !format.is_two_sided() || completion.id & RECEIVE == 0 {
                     self.complete_sends(completion.id);
                 } else if self.complete_receive::<S>(&completion)? {
                     // There is room for every completion of a poll.

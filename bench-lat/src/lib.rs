@@ -12,25 +12,28 @@ use core::time::Duration;
 
 use kernel_verbs::stop_requested;
 use kernel_verbs::time::ticks_per_second;
-use perftest::Verb;
 use perftest::bench::Bench;
 use perftest::endpoint::Endpoint;
 use perftest::report::{LatencyRow, Record, Window};
 use perftest::run::Run;
-use perftest::{Result, unless_stopped};
+use perftest::{Kind, Result, Verb, unless_stopped};
 
 use crate::statistics::Samples;
 use crate::traffic::LatencyLoop;
 
 /// Runs the benchmark that the encoded `settings` describe, and writes its records to `out`.
 pub fn run(settings: &str, out: &mut dyn FnMut(&[u8])) -> Result<()> {
-    perftest::bench::run(settings, out, measure)
+    perftest::bench::run(Kind::Latency, settings, out, measure)
 }
 
 fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
     let settings = &bench.settings;
-    let passive = !ends.iter().any(|end| settings.initiates(end.is_client));
-    let mut samples = Samples::new(if passive { 1 } else { settings.iterations });
+    let passive = settings.is_passive();
+    let mut samples = if passive {
+        Samples::new(1, 1)
+    } else {
+        Samples::new(settings.iterations, settings.kept_samples())
+    };
     for size in settings.sizes().filter(|_| !passive) {
         let (alone, mut spare) = (ends.len() == 1, Some(&mut samples));
         let mut loops: Vec<_> = (ends.iter().filter(|end| settings.initiates(end.is_client)))
@@ -39,7 +42,7 @@ fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
                 LatencyLoop::new(bench, end, size, samples)
             })
             .collect::<Result<_>>()?;
-        if settings.verb == Verb::Send {
+        if settings.is_two_sided() {
             bench.barrier(&ends[0])?;
         } else if settings.verb == Verb::Write {
             bench.exchange_min(0)?;
@@ -51,7 +54,9 @@ fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
         let window = run.finish(&mut loops);
         let iterations = loops.iter().map(|traffic| traffic.counted).max().unwrap_or(0);
         if let Some(window) = window {
-            report(bench, Window { bytes: size as u64, iterations, ..window }, &mut samples);
+            let window = Window { bytes: size as u64, iterations, ..window };
+            bench.check_window(&window)?;
+            report(bench, window, &mut samples);
         }
         if stop_requested() {
             return Ok(());

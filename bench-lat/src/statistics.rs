@@ -3,8 +3,6 @@
 use alloc::vec;
 use alloc::vec::Vec;
 
-use perftest::{EXACT_SAMPLES, kept_samples};
-
 /// Each power of two has this many buckets, so a percentile is within 0.05%.
 const PRECISION_BITS: u32 = 10;
 const BUCKETS: usize = ((u64::BITS - PRECISION_BITS + 1) as usize) << PRECISION_BITS;
@@ -61,11 +59,12 @@ pub(crate) struct Samples {
 }
 
 impl Samples {
-    /// `expected` is zero if unknown. All memory is touched now, so that no sample pays for it.
-    pub fn new(expected: u64) -> Self {
-        let mut kept = vec![u64::MAX; kept_samples(expected)];
+    /// Keeps up to `room` of the `expected` samples, which is zero if unknown. All memory is touched
+    /// now, so that no sample pays for it.
+    pub fn new(expected: u64, room: usize) -> Self {
+        let mut kept = vec![u64::MAX; room];
         core::hint::black_box(&mut kept).clear();
-        let overflows = expected == 0 || expected > EXACT_SAMPLES as u64;
+        let overflows = expected == 0 || expected > room as u64;
         Self { kept, beyond: Moments::EMPTY, buckets: vec![0; if overflows { BUCKETS } else { 0 }] }
     }
 
@@ -147,10 +146,12 @@ fn square_root(value: f64) -> f64 {
 
 #[cfg(test)]
 mod tests {
+    use perftest::EXACT_SAMPLES;
+
     use super::*;
 
     fn distribution(expected: u64, samples: impl Iterator<Item = u64>) -> Distribution {
-        let mut all = Samples::new(expected);
+        let mut all = Samples::new(expected, expected as usize);
         samples.for_each(|ticks| all.record(ticks));
         all.distribution().unwrap()
     }
@@ -179,12 +180,12 @@ mod tests {
         );
         let found = distribution(5, [5, 1, 900, 3, 2].into_iter());
         assert_eq!([found.typical, found.p99, found.max], [3.0, 900.0, 900.0]);
-        assert_eq!(Samples::new(5).distribution(), None);
+        assert_eq!(Samples::new(5, 5).distribution(), None);
     }
 
     #[test]
     fn a_long_run_keeps_its_distribution_in_fixed_memory() {
-        let (count, mut samples) = (3 * EXACT_SAMPLES as u64, Samples::new(0));
+        let (count, mut samples) = (3 * EXACT_SAMPLES as u64, Samples::new(0, EXACT_SAMPLES));
         (1..=count).for_each(|ticks| samples.record(ticks));
         assert_eq!(
             (samples.kept.capacity() + samples.buckets.capacity()) as u64 * 8,

@@ -56,7 +56,7 @@ impl<'a> LatencyLoop<'a> {
             (&bench.settings, MessageFormat::new(&bench.settings, size), &end.qps[0]);
         let total = if settings.iterations == 0 { u64::MAX } else { settings.iterations };
         let receives =
-            if settings.verb == Verb::Send { total.min(settings.rx_depth.into()) } else { 0 };
+            if settings.is_two_sided() { total.min(settings.rx_depth.into()) } else { 0 };
         end.post_receives::<General>(0, format, iter::repeat_n(0, receives as usize))?;
         let posts_first = settings.posts_first(end.is_client);
         Ok(Self {
@@ -99,7 +99,7 @@ impl<'a> LatencyLoop<'a> {
             #[inline(always)]
             |completion| {
                 let completion = completion.check()?;
-                if format.verb == Verb::Send && completion.id & RECEIVE != 0 {
+                if format.is_two_sided() && completion.id & RECEIVE != 0 {
                     is_answer = Some(true);
                     return format.check_length(&completion);
                 }
@@ -233,26 +233,20 @@ impl TrafficLoop for LatencyLoop<'_> {
     fn step<S: Specialisation>(&mut self) -> Result<bool> {
         let format = self.format.specialised::<S>();
         let is_answer = match format.verb {
-            Verb::Write if self.write_has_arrived() => Some(true),
-            Verb::Write if self.outstanding == 0 => None,
+            Verb::Write if !format.immediate && self.write_has_arrived() => Some(true),
+            Verb::Write if !format.immediate && self.outstanding == 0 => None,
             _ => self.poll(format)?,
         };
-        let mut owes_receive = false;
         if is_answer == Some(true) {
             self.take_answer::<S>()?;
-            owes_receive = format.verb == Verb::Send;
-        }
-        // The receive is reposted after the reply, unless no other receive is left for the next message.
-        if owes_receive && self.receives_posted == self.answered {
-            core::hint::cold_path();
-            owes_receive = self.replace_receive::<S>(format).map(|()| false)?;
+            // As in perftest, the receive is replaced before the reply is posted.
+            if format.is_two_sided() {
+                self.replace_receive::<S>(format)?;
+            }
         }
         let posts = self.may_post::<S>();
         if posts {
             self.post::<S>(format)?;
-        }
-        if owes_receive {
-            self.replace_receive::<S>(format)?;
         }
         Ok(posts || is_answer.is_some())
     }

@@ -1,5 +1,5 @@
-//! The channel on which two ends exchange their keys and results: TCP, or with `-R` a queue pair
-//! of its own.
+//! The channel on which two ends exchange their keys and results: TCP, or with `-R` and `-z` a
+//! queue pair of its own.
 
 use alloc::boxed::Box;
 
@@ -19,7 +19,7 @@ pub(crate) enum ControlChannel {
     RdmaCm(Box<CmLink>),
 }
 
-/// The channel of `-R`. Each record travels as one SEND.
+/// The channel of `-R` and `-z`. Each record travels as one SEND.
 pub(crate) struct CmLink {
     qp: QueuePair<RC>,
     channel: Channel,

@@ -5,16 +5,16 @@ use alloc::vec::Vec;
 use core::cell::Cell;
 use core::net::Ipv6Addr;
 
-use kernel_verbs::cm::Channel;
+use kernel_verbs::cm::{Channel, UDP_QKEY};
 use kernel_verbs::state::Init;
 use kernel_verbs::time::Instant;
 use kernel_verbs::*;
 
-use crate::failure::{Result, fail};
+use crate::failure::{Result, check_stop, fail};
 use crate::pattern::{Pattern, SHIFTS};
 use crate::{Key, MAX_INLINE, Settings, Transport, Verb};
 
-pub(crate) const QKEY: u32 = 0x1111_1111;
+const QKEY: u32 = 0x1111_1111;
 
 /// Room for the longest inline message, at any offset of the `--verify` pattern.
 pub type InlineBytes = [u8; MAX_INLINE as usize + SHIFTS];
@@ -53,7 +53,14 @@ pub struct BenchQp {
 pub(crate) enum AnyQp {
     Rc(QueuePair<RC>),
     Uc(QueuePair<UC>),
-    Ud(QueuePair<UD>, AddressHandle, u32),
+    Ud(QueuePair<UD>, Destination),
+}
+
+/// Where a QP's datagrams go.
+pub(crate) struct Destination {
+    pub ah: AddressHandle,
+    pub qpn: u32,
+    pub qkey: u32,
 }
 
 /// One QP's part of a memory region.
@@ -82,15 +89,23 @@ pub(crate) struct EndpointBuilder {
 enum NewQp {
     Rc(QueuePair<RC, Init>),
     Uc(QueuePair<UC, Init>),
-    Ud(QueuePair<UD>),
+    /// With the way to its peer, if the connection manager has found that.
+    Ud(QueuePair<UD>, Option<AddressAttr>),
     /// The connection manager has connected it.
     Ready(QueuePair<RC>),
 }
 
-/// The multicast group on which an end receives: its GID and LID.
-fn group(is_client: bool) -> (Gid, u16) {
-    let number = 1 + u16::from(is_client);
-    (Ipv6Addr::new(0xff12, 0x7562, 0xffff, 0, 0, 0, 0, number).into(), 0xc000 + number)
+/// The multicast group on which an end receives: its GID and LID. The ends need different groups,
+/// because a member gets its own datagrams too.
+fn group(settings: &Settings, is_client: bool) -> (Gid, u16) {
+    let usual = Ipv6Addr::new(0xff12, 0x7562, 0xffff, 0, 0, 0, 0, 1).into();
+    let mut gid = if settings.mgid == Gid::default() { usual } else { settings.mgid };
+    gid.0[15] = gid.0[15].wrapping_add(is_client.into());
+    (gid, 0xc001 + u16::from(is_client))
+}
+
+fn qkey(settings: &Settings) -> u32 {
+    if settings.rdma_cm { UDP_QKEY } else { QKEY }
 }
 
 fn areas(pd: &ProtectionDomain, settings: &Settings, access: Access) -> Result<Vec<Area>> {
@@ -119,7 +134,7 @@ impl EndpointBuilder {
             (settings.initiates(is_client), settings.initiates(!is_client));
         let (tx_depth, rx_depth) = (
             if initiates { tx_depth } else { 1 },
-            if is_target && verb == Verb::Send { rx_depth } else { 0 },
+            if is_target && settings.is_two_sided() { rx_depth } else { 0 },
         );
         let pd = context.alloc_pd()?;
         let srq =
@@ -211,18 +226,42 @@ impl EndpointBuilder {
         self.create_qp()?.init(&self.port, self.access)
     }
 
+    pub fn new_datagram_qp(&self, settings: &Settings) -> kernel_verbs::Result<QueuePair<UD>> {
+        self.create_qp()?.activate(&self.port, qkey(settings))
+    }
+
+    /// The queue of the completions of its QPs.
+    pub fn cq(&self) -> &CompletionQueue {
+        &self.end.cq
+    }
+
+    pub fn pd(&self) -> &ProtectionDomain {
+        &self.pd
+    }
+
     /// Adds a queue pair that is to be connected by its key.
     pub fn add_qp(&mut self, settings: &Settings) -> Result<()> {
         let (qpn, qp) = match settings.transport {
             Transport::Rc => self.new_qp().map(|qp| (qp.number(), NewQp::Rc(qp))),
             Transport::Uc => self.new_qp().map(|qp| (qp.number(), NewQp::Uc(qp))),
             Transport::Ud => {
-                self.create_qp()?.activate(&self.port, QKEY).map(|qp| (qp.number(), NewQp::Ud(qp)))
+                self.new_datagram_qp(settings).map(|qp| (qp.number(), NewQp::Ud(qp, None)))
             }
         }?;
         let psn = (Instant::now().ticks().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as u32;
         self.pending.push((qp, self.next_key(settings, qpn, psn)));
         Ok(())
+    }
+
+    /// Adds a UD queue pair. Without an `address`, the peer's key gives one.
+    pub fn add_datagram_qp(
+        &mut self,
+        settings: &Settings,
+        qp: QueuePair<UD>,
+        address: Option<AddressAttr>,
+    ) {
+        let key = self.next_key(settings, qp.number(), 0);
+        self.pending.push((NewQp::Ud(qp, address), key));
     }
 
     /// Adds a queue pair that the connection manager has connected.
@@ -261,23 +300,33 @@ impl EndpointBuilder {
     pub fn connect(self, settings: &Settings, peers: &[Key], uses_gid: bool) -> Result<Endpoint> {
         let Self { mut end, pd, ref port, areas, pending, .. } = self;
         let most_reads = pd.context().device().max_qp_init_rd_atom.min(u8::MAX.into());
+        let mut flow_labels =
+            settings.flow_labels[..settings.flow_label_count.into()].iter().cycle();
         for (((qp, ours), (local, exposed)), &theirs) in pending.into_iter().zip(areas).zip(peers) {
-            let (gid, lid) =
-                if settings.multicast { group(!end.is_client) } else { (theirs.gid, theirs.lid) };
+            check_stop()?;
+            let (gid, lid) = match settings.dlid {
+                _ if settings.multicast => group(settings, !end.is_client),
+                0 => (theirs.gid, theirs.lid),
+                dlid => (theirs.gid, dlid),
+            };
             let mut address = port.address_of(lid, gid);
             address.is_global |= u8::from(uses_gid);
             address.traffic_class = settings.traffic_class;
+            address.flow_label = flow_labels.next().map_or(address.flow_label, |&label| label);
             if settings.has_sl {
                 address.sl = settings.sl;
             }
             if settings.static_rate != 0 {
                 address.static_rate = settings.static_rate;
             }
+            if let NewQp::Ud(_, Some(resolved)) = qp {
+                address = resolved;
+            }
 
             let mut connection = Connection::new(port, address, theirs.qpn);
             let agreed = Mtu::from_bytes(settings.mtu).unwrap_or(connection.mtu);
             connection.mtu = if settings.has_mtu { agreed } else { agreed.min(connection.mtu) };
-            if !settings.rdma_cm {
+            if !matches!(qp, NewQp::Ready(_)) {
                 (end.mtu, end.sl) = (connection.mtu, address.sl);
             }
             (connection.sq_psn, connection.rq_psn) = (ours.psn, theirs.psn);
@@ -287,7 +336,7 @@ impl EndpointBuilder {
                 most_reads.min(theirs.outstanding_reads.min(ours.outstanding_reads).into()) as u8;
             connection.max_dest_rd_atomic = settings.outstanding_reads;
             let qp = match qp {
-                NewQp::Ud(_) if settings.size > connection.mtu.bytes() => {
+                NewQp::Ud(..) if settings.size > connection.mtu.bytes() => {
                     fail!(
                         "a UD message of {} bytes is over the route data's MTU: give -m {}",
                         settings.size,
@@ -297,12 +346,17 @@ impl EndpointBuilder {
                 NewQp::Ready(qp) => AnyQp::Rc(qp),
                 NewQp::Rc(qp) => AnyQp::Rc(qp.connect(&connection)?),
                 NewQp::Uc(qp) => AnyQp::Uc(qp.connect(&connection)?),
-                NewQp::Ud(qp) if settings.multicast => {
-                    let (gid, lid) = group(end.is_client);
-                    qp.attach_multicast(gid, lid)?;
-                    AnyQp::Ud(qp, pd.create_ah(&address)?, MULTICAST_QPN)
+                NewQp::Ud(qp, _) => {
+                    if settings.multicast {
+                        let (gid, lid) = group(settings, end.is_client);
+                        qp.attach_multicast(gid, lid)?;
+                    }
+                    let qpn = if settings.multicast { MULTICAST_QPN } else { theirs.qpn };
+                    AnyQp::Ud(
+                        qp,
+                        Destination { ah: pd.create_ah(&address)?, qpn, qkey: qkey(settings) },
+                    )
                 }
-                NewQp::Ud(qp) => AnyQp::Ud(qp, pd.create_ah(&address)?, theirs.qpn),
             };
             end.qps.push(BenchQp { qp, local, exposed, ours, theirs });
         }

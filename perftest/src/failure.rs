@@ -13,8 +13,9 @@ pub struct Failure(Box<String>);
 pub type Result<T, E = Failure> = core::result::Result<T, E>;
 
 impl Failure {
+    /// A failure with this message.
     #[cold]
-    pub(crate) fn new(cause: impl core::fmt::Display) -> Self {
+    pub fn new(cause: impl core::fmt::Display) -> Self {
         Self(Box::new(cause.to_string()))
     }
 }
@@ -37,6 +38,14 @@ macro_rules! fail {
     ($($cause:tt)*) => { return Err($crate::Failure::new(format_args!($($cause)*))) };
 }
 pub(crate) use fail;
+
+/// Cuts a long set-up short after Ctrl-C.
+pub(crate) fn check_stop() -> Result<()> {
+    if kernel_verbs::stop_requested() {
+        fail!("interrupted");
+    }
+    Ok(())
+}
 
 /// Ignores a failure after Ctrl-C. The peer may be gone by then, and the results must still be
 /// reported.

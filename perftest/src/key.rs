@@ -63,7 +63,7 @@ impl Key {
     }
 }
 
-/// The binary form of a key, which `-R` uses: perftest's `pingpong_dest`.
+/// The binary form of a key, which `-R` and `-z` use: perftest's `pingpong_dest`.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct BinaryKey {
@@ -76,6 +76,12 @@ pub(crate) struct BinaryKey {
     address: U64,
     gid: Gid,
     _srq_and_gid_index: U64,
+}
+
+impl BinaryKey {
+    /// Where perftest 26.04 has eight more bytes, for an address that only its data validation uses.
+    pub const NEWER_FIELD: core::ops::Range<usize> =
+        core::mem::offset_of!(Self, gid)..core::mem::offset_of!(Self, gid) + 8;
 }
 
 impl From<Key> for BinaryKey {

@@ -7,20 +7,22 @@
 //! | to follow | read |
 //! |---|---|
 //! | the set-up, in stock perftest's order | [`bench`](mod@bench) |
-//! | the protocol with a remote peer | [`peer`] and `key`, and `control` for what carries it |
+//! | the protocol with a remote peer | [`peer`], `key` and `negotiation`, and `control` for what carries it |
 //! | connecting with `-R` | `rdma_cm` |
 //! | one end's verbs | [`endpoint`], [`post`] |
-//! | waiting, and the measured window | [`run`] |
+//! | waiting, and the measured window | [`run`], `burst` |
 //! | the payloads of `--verify` | [`pattern`] |
 #![no_std]
 
 extern crate alloc;
 
 pub mod bench;
+mod burst;
 mod control;
 pub mod endpoint;
 mod failure;
 mod key;
+mod negotiation;
 pub mod pattern;
 pub mod peer;
 pub mod placement;
@@ -35,5 +37,6 @@ pub use failure::{Failure, Result, unless_stopped};
 pub use key::Key;
 pub use settings::{
     AtomicKind, CACHE_LINE, CYCLE_BYTES, EXACT_SAMPLES, HISTOGRAM_BYTES, ISOLATED_DEVICE, Kind,
-    MAX_INLINE, MAX_SIZE, Role, SERVER_NAME, Settings, Transport, Verb, kept_samples,
+    LAST_SIZE, LAST_STOCK_SIZE, MAX_FLOW_LABELS, MAX_INLINE, Role, SERVER_NAME, SOURCE_NAME,
+    Settings, Transport, Verb,
 };

@@ -4,6 +4,7 @@
 use alloc::format;
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
+use core::net::Ipv6Addr;
 
 use kernel_verbs::time::Instant;
 use kernel_verbs::{Error, LinkLayer, Mtu, Port, stop_requested};
@@ -15,18 +16,23 @@ use crate::key::BinaryKey;
 use crate::report::{Rates, bandwidth};
 use crate::settings::{CACHE_LINE, CYCLE_BYTES};
 use crate::timeouts::SETUP_TIMEOUT;
-use crate::{Key, Settings};
+use crate::{Failure, Key, Role, Settings, negotiation};
 
 /// The version record. Stock perftest reads only the number, and skips its newer negotiation for
 /// one so old. The rest tells another univerbs that the peer is not stock.
 const VERSION: &[u8; 16] = b"6.06\0univerbs 1\0";
-const OLDEST_STOCK_VERSION: f64 = 5.7;
+/// Stock versions, in hundredths. perftest's own numbers are not those of its releases.
+const OLDEST_STOCK_VERSION: u32 = 570;
+const VERSION_OF_26_01: u32 = 628;
+const VERSION_OF_26_04: u32 = 629;
 
 /// The remote end.
 pub struct Peer {
     channel: ControlChannel,
     /// Whether it is stock perftest.
     pub is_stock: bool,
+    /// The version that it announced, in hundredths.
+    pub(crate) version: u32,
     /// Whether keys have GIDs, and packets a GRH.
     pub(crate) uses_gid: bool,
     /// The port requires a GRH on InfiniBand. Stock perftest sends one there only with `-x`.
@@ -54,16 +60,24 @@ impl Peer {
     ) -> Result<Self> {
         let uses_gid = settings.has_gid_index || port.grh_required;
         let stock_needs_x = port.grh_required && port.attr.link_layer == LinkLayer::INFINIBAND;
-        let mut peer = Self { channel, stock_needs_x, is_stock: true, uses_gid, is_running: false };
+        let mut peer = Self {
+            channel,
+            stock_needs_x,
+            is_stock: true,
+            version: 0,
+            uses_gid,
+            is_running: false,
+        };
         let version = peer.exchange(*VERSION)?;
         peer.is_stock = version != *VERSION;
         let number = version
             .split(|&byte| byte == 0)
             .next()
             .and_then(|text| str::from_utf8(text).ok()?.parse::<f64>().ok());
-        if !number.is_some_and(|number| number >= OLDEST_STOCK_VERSION) {
+        peer.version = number.map_or(0, |number| (number * 100.0 + 0.5) as u32);
+        if peer.version < OLDEST_STOCK_VERSION {
             fail!(
-                "the peer is no perftest of version {OLDEST_STOCK_VERSION} or later: it said \"{}\"",
+                "the peer is no perftest of version 5.70 or later: it said \"{}\"",
                 version.escape_ascii()
             );
         }
@@ -84,6 +98,31 @@ impl Peer {
             peer.compare_settings(settings, port.grh_required)?;
         }
         Ok(peer)
+    }
+
+    /// Exchanges parameters with the one stock version that insists on it. The server reads first,
+    /// and so learns the length of the client's record. A client has to assume the usual one.
+    pub(crate) fn negotiate(&self, settings: &Settings) -> Result<()> {
+        if self.version != VERSION_OF_26_01 {
+            return Ok(());
+        }
+        let (ours, mut theirs) = (negotiation::record(settings), [0; negotiation::BYTES]);
+        if settings.role == Role::Server {
+            let length = self.read_at_least(&mut theirs, negotiation::SHORT_BYTES)?;
+            self.write(&ours[..length])?;
+        } else {
+            self.write(&ours)?;
+            if self.read_at_least(&mut theirs, negotiation::SHORT_BYTES)? < ours.len() {
+                fail!(
+                    "the peer is perftest 26.01, built without mlx5's headers, and pairs only as the client: \
+                     swap the roles, or use another version"
+                );
+            }
+        }
+        if let Some(differences) = negotiation::differences(settings, &theirs) {
+            fail!("{differences}. Give both the same flags");
+        }
+        Ok(())
     }
 
     /// Fails unless the peer, which is univerbs too, has the same settings. If either port requires a
@@ -115,9 +154,21 @@ impl Peer {
             ("--latency_gap", settings.latency_gap_us.to_string()),
             ("--verify", switch(settings.verify)),
         ];
+        // Version 0.1.0 sends none of these, and behaves as their last column says.
+        let newer_values = [
+            ("immediate data", switch(settings.immediate), "off"),
+            ("-z without -R", switch(settings.comm_rdma_cm), "off"),
+            ("the group (-M)", Ipv6Addr::from(settings.mgid).to_string(), "::"),
+            (
+                "the number of further boots (--repeat, --sizes)",
+                settings.further_boots.to_string(),
+                "0",
+            ),
+        ];
         let mut record = [0; LONGEST_RECORD];
         let mut text: String = values.iter().map(|(_, value)| format!("{value}\n")).collect();
         text += &format!("{}\n", switch(grh_required));
+        text.extend(newer_values.iter().map(|(_, value, _)| format!("{value}\n")));
         record[..text.len()].copy_from_slice(text.as_bytes());
         let theirs = self.exchange(record)?;
         let theirs = theirs.split(|&byte| byte == b'\n');
@@ -128,10 +179,18 @@ impl Peer {
             _ => false,
         };
         self.uses_gid |= needs_gids;
+        let mut newer_lines =
+            theirs.clone().skip(values.len() + 1).take_while(|line| !line.contains(&0));
+        let newer = newer_values.iter().map(|(name, ours, absent)| {
+            (*name, ours, newer_lines.next().unwrap_or(absent.as_bytes()))
+        });
         let differences: Vec<_> = (values.iter().zip(theirs))
-            .filter(|((name, _), _)| !(needs_gids && *name == GIDS))
-            .filter(|((_, ours), theirs)| ours.as_bytes() != *theirs)
-            .map(|((name, ours), theirs)| {
+            .map(|((name, ours), theirs)| (*name, ours, theirs))
+            .chain(newer)
+            .filter(|(name, ours, theirs)| {
+                !(needs_gids && *name == GIDS) && ours.as_bytes() != *theirs
+            })
+            .map(|(name, ours, theirs)| {
                 format!("{name} is {ours} here and {} there", theirs.escape_ascii())
             })
             .collect();
@@ -151,27 +210,33 @@ impl Peer {
 
     fn exchange_in_place(&self, record: &mut [u8]) -> Result<()> {
         let ours = record.to_vec();
-        let write = || self.channel.write(&ours).or_else(|error| self.explain(Some(error)));
         if self.channel.writes_first() {
-            write().and_then(|()| self.read_exact(record))
+            self.write(&ours)?;
+            self.read_at_least(record, ours.len()).map(drop)
         } else {
-            self.read_exact(record).and_then(|()| write())
+            self.read_at_least(record, ours.len())?;
+            self.write(&ours)
         }
     }
 
-    fn read_exact(&self, record: &mut [u8]) -> Result<()> {
+    fn write(&self, record: &[u8]) -> Result<()> {
+        self.channel.write(record).map_err(|error| self.explain(Some(error)))
+    }
+
+    /// Returns how many bytes it has read.
+    fn read_at_least(&self, record: &mut [u8], least: usize) -> Result<usize> {
         let (began, mut filled) = (Instant::now(), 0);
-        while filled < record.len() {
+        while filled < least {
             match self.channel.read(&mut record[filled..]) {
-                Ok(0) => return self.explain(None),
+                Ok(0) => return Err(self.explain(None)),
                 Ok(count) => filled += count,
                 Err(Error::TimedOut)
                     if !stop_requested()
                         && (self.is_running || began.elapsed() < SETUP_TIMEOUT) => {}
-                Err(error) => return self.explain(Some(error)),
+                Err(error) => return Err(self.explain(Some(error))),
             }
         }
-        Ok(())
+        Ok(filled)
     }
 
     fn advice(&self) -> &'static str {
@@ -182,26 +247,40 @@ impl Peer {
         }
     }
 
-    /// Fails with advice, after an error on the channel or, without one, after the peer has closed it.
-    fn explain(&self, error: Option<Error>) -> Result<()> {
+    /// Gives advice after an error on the channel or, without one, after the peer has closed it.
+    pub(crate) fn explain(&self, error: Option<Error>) -> Failure {
         let phase = if self.is_running { "before the run had ended" } else { "during set-up" };
         let advice = self.advice();
-        match error {
-            None => fail!("the peer closed the connection {phase}: see its output, and {advice}"),
+        Failure::new(match error {
+            // Two ends of ours have compared their flags by the time that the traffic begins.
+            None if self.is_running && !self.is_stock => {
+                format!("the peer closed the connection {phase}: see its output")
+            }
+            None => format!("the peer closed the connection {phase}: see its output, and {advice}"),
             Some(Error::TimedOut) => {
-                fail!("the peer has said nothing for {SETUP_TIMEOUT:?}: {advice}")
+                format!("the peer has said nothing for {SETUP_TIMEOUT:?}: {advice}")
             }
             Some(error @ Error::Verb { .. }) => {
-                fail!("the peer closed the connection {phase} ({error})")
+                format!("the peer closed the connection {phase} ({error})")
             }
-            Some(error) => Err(error.into()),
-        }
+            Some(error) => error.to_string(),
+        })
     }
 
     pub(crate) fn exchange_key(&self, ours: &Key) -> Result<Key> {
         if matches!(self.channel, ControlChannel::RdmaCm(_)) {
-            let mut record = BinaryKey::from(*ours);
-            return self.exchange_in_place(record.as_mut_bytes()).map(|()| record.into());
+            let (mut key, newer_field) = (BinaryKey::from(*ours), BinaryKey::NEWER_FIELD);
+            let mut record = key.as_bytes().to_vec();
+            let has_newer_field = self.version >= VERSION_OF_26_04;
+            if has_newer_field {
+                record.splice(newer_field.start..newer_field.start, newer_field.clone().map(|_| 0));
+            }
+            self.exchange_in_place(&mut record)?;
+            if has_newer_field {
+                record.drain(newer_field);
+            }
+            key.as_mut_bytes().copy_from_slice(&record);
+            return Ok(key.into());
         }
         let mut record = ours.encode(self.uses_gid);
         self.exchange_in_place(&mut record)?;

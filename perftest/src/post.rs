@@ -2,7 +2,7 @@
 
 use kernel_verbs::{Inline, Refused, Remote, Request, WorkCompletion};
 
-use crate::endpoint::{AnyQp, BenchQp, Endpoint, InlineBytes, QKEY};
+use crate::endpoint::{AnyQp, BenchQp, Endpoint, InlineBytes};
 use crate::failure::{Failure, fail};
 use crate::{AtomicKind, Settings, Verb};
 
@@ -20,6 +20,8 @@ pub struct MessageFormat {
     pub inline: bool,
     /// Bytes that a receive gets before the payload: the GRH, on UD.
     pub header: usize,
+    /// Whether they carry immediate data.
+    pub immediate: bool,
     is_compare_swap: bool,
 }
 
@@ -28,7 +30,14 @@ impl MessageFormat {
     pub fn new(settings: &Settings, size: usize) -> Self {
         let (inline, is_compare_swap) =
             (size <= settings.inline_size as usize, settings.atomic == AtomicKind::CompareSwap);
-        Self { verb: settings.verb, size, inline, header: settings.header_bytes(), is_compare_swap }
+        let Settings { verb, immediate, .. } = *settings;
+        Self { verb, size, inline, header: settings.header_bytes(), immediate, is_compare_swap }
+    }
+
+    /// Whether each takes one of its target's receives.
+    #[inline(always)]
+    pub fn is_two_sided(&self) -> bool {
+        self.verb == Verb::Send || self.immediate
     }
 
     /// Fails unless the `received` message has this size.
@@ -46,8 +55,8 @@ impl MessageFormat {
     #[inline(always)]
     pub fn specialised<S: Specialisation>(&self) -> Self {
         match S::FIXED {
-            Some((verb, inline)) => {
-                Self { verb, inline, header: 0, is_compare_swap: false, size: self.size }
+            Some((verb, inline, immediate)) => {
+                Self { verb, inline, immediate, header: 0, is_compare_swap: false, size: self.size }
             }
             None => *self,
         }
@@ -58,9 +67,9 @@ impl MessageFormat {
 /// setting costs nanoseconds, so the loops are compiled once for each of the common runs, much as
 /// perftest has a program for each verb. All copies make the same calls to the library.
 pub trait Specialisation {
-    /// The verb and whether it is sent inline, if the loop is only for runs that are
-    /// basic: on RC, with no checking, pausing, shared receive queue or compare-and-swap.
-    const FIXED: Option<(Verb, bool)>;
+    /// The verb, whether it is sent inline, and whether with immediate data, if the loop is only for
+    /// runs that are basic: on RC, with no checking, pausing, shared receive queue or compare-and-swap.
+    const FIXED: Option<(Verb, bool, bool)>;
     /// Whether the loop may leave out what those runs never do.
     const IS_BASIC: bool = Self::FIXED.is_some();
     /// Whether the loop is only for runs without `--post_list`.
@@ -71,18 +80,26 @@ pub trait Specialisation {
 pub enum General {}
 
 impl Specialisation for General {
-    const FIXED: Option<(Verb, bool)> = None;
+    const FIXED: Option<(Verb, bool, bool)> = None;
 }
 
-/// The loop for one verb, inline or not, with lists or without, in a basic run.
-pub(crate) enum Specialised<const VERB: u8, const INLINE: bool, const LISTS: bool> {}
+/// The loop for one kind of message in a basic run, with lists or without.
+pub(crate) enum Specialised<
+    const VERB: u8,
+    const INLINE: bool,
+    const IMMEDIATE: bool,
+    const LISTS: bool,
+> {}
 
-impl<const VERB: u8, const INLINE: bool, const LISTS: bool> Specialisation
-    for Specialised<VERB, INLINE, LISTS>
+impl<const VERB: u8, const INLINE: bool, const IMMEDIATE: bool, const LISTS: bool> Specialisation
+    for Specialised<VERB, INLINE, IMMEDIATE, LISTS>
 {
     const POSTS_SINGLY: bool = !LISTS;
-    const FIXED: Option<(Verb, bool)> =
-        Some(([Verb::Send, Verb::Write, Verb::Read, Verb::Atomic][VERB as usize], INLINE));
+    const FIXED: Option<(Verb, bool, bool)> = Some((
+        [Verb::Send, Verb::Write, Verb::Read, Verb::Atomic][VERB as usize],
+        INLINE,
+        IMMEDIATE,
+    ));
 }
 
 /// What differs from one message to the next.
@@ -130,17 +147,33 @@ impl BenchQp {
             |message: Message| region.slice(start + message.local..start + message.local + size);
         let inline = |message: Message| Inline(&bytes[message.local..][..size]);
         let target = |message: Message| peer.offset(message.remote as u64);
+        macro_rules! with_immediate {
+            ($message:ident, $request:expr) => {
+                if format.immediate { $request.immediate($message.number as u32) } else { $request }
+            };
+        }
         macro_rules! send_or_write {
             ($qp:ident) => {
                 match (format.verb == Verb::Write, format.inline) {
                     (true, true) => {
-                        each!($qp, |message| Request::write(inline(message), target(message)))
+                        each!($qp, |message| with_immediate!(
+                            message,
+                            Request::write(inline(message), target(message))
+                        ))
                     }
                     (true, false) => {
-                        each!($qp, |message| Request::write(area(message), target(message)))
+                        each!($qp, |message| with_immediate!(
+                            message,
+                            Request::write(area(message), target(message))
+                        ))
                     }
-                    (false, true) => each!($qp, |message| Request::send(inline(message))),
-                    (false, false) => each!($qp, |message| Request::send(area(message))),
+                    (false, true) => each!($qp, |message| with_immediate!(
+                        message,
+                        Request::send(inline(message))
+                    )),
+                    (false, false) => {
+                        each!($qp, |message| with_immediate!(message, Request::send(area(message))))
+                    }
                 }
             };
         }
@@ -162,11 +195,13 @@ impl BenchQp {
             (AnyQp::Rc(qp), _) => send_or_write!(qp),
             _ if S::IS_BASIC => unreachable!("a basic run is on RC"),
             (AnyQp::Uc(qp), _) => send_or_write!(qp),
-            (AnyQp::Ud(qp, ah, qpn), _) if format.inline => {
-                each!(qp, |message| Request::send(inline(message)).to(ah, *qpn, QKEY))
+            (AnyQp::Ud(qp, to), _) if format.inline => {
+                each!(qp, |message| with_immediate!(message, Request::send(inline(message)))
+                    .to(&to.ah, to.qpn, to.qkey))
             }
-            (AnyQp::Ud(qp, ah, qpn), _) => {
-                each!(qp, |message| Request::send(area(message)).to(ah, *qpn, QKEY))
+            (AnyQp::Ud(qp, to), _) => {
+                each!(qp, |message| with_immediate!(message, Request::send(area(message)))
+                    .to(&to.ah, to.qpn, to.qkey))
             }
         }
     }

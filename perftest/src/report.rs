@@ -137,6 +137,14 @@ records! {
     8 Listening(()),
     /// The device takes only this many inline bytes, which is less than the default.
     9 InlineSize(u32),
+    /// The peer has moved the last size of `-a` to this.
+    10 LastSize(u32),
+    /// The version that a stock peer announced, in hundredths.
+    11 StockVersion(u32),
+    /// For this many seconds of the next row's window, no message completed.
+    12 Stall(f64),
+    /// The client has left an endless run, which ends it.
+    13 ClientLeft(()),
 }
 
 #[cfg(test)]

@@ -7,47 +7,26 @@ use kernel_verbs::time::Instant;
 use kernel_verbs::{CompletionQueue, Counters, Error, Notify, Wake, counters, stop_requested};
 
 use crate::bench::Bench;
-use crate::failure::{Result, fail};
-use crate::post::{General, MessageFormat, Specialisation, Specialised};
+pub use crate::burst::TrafficLoop;
+use crate::burst::{BurstLimit, burst, burst_for};
+use crate::failure::{Failure, Result, fail};
+use crate::post::General;
 use crate::report::{Record, Window};
-use crate::{Kind, Settings, Transport, Verb};
+use crate::timeouts::PEER_EXIT_GRACE;
+use crate::{Kind, Transport, Verb};
 
 /// A wait is cut into slices, to look at the clock and the peer in between.
 const SLICE: Duration = Duration::from_millis(50);
-/// What a peer has sent may arrive a little after its connection has closed.
-const PEER_EXIT_GRACE: Duration = Duration::from_secs(1);
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 /// Nothing sends a lost message of UC or UD again.
 const LONGEST_UNRELIABLE_SILENCE: Duration = Duration::from_secs(10);
 /// A sleep may overshoot by this much, so the rest of a pause is spun.
 const WAKE_UP_TIME: Duration = Duration::from_micros(300);
 
-/// In a round each end takes one step. A burst of rounds ends after this many, so that the clock
-/// and Ctrl-C are checked.
-const ROUNDS_PER_BURST: u32 = 1024;
-/// A burst ends sooner if this many in a row were idle. The wait then decides whether to sleep.
-const IDLE_ROUNDS: u32 = 24;
-
-/// The traffic of one end.
-pub trait TrafficLoop {
-    /// Whether it heeds `--post_list`.
-    const HAS_LISTS: bool = false;
-
-    /// Posts and polls without waiting. Returns whether it made any progress.
-    fn step<S: Specialisation>(&mut self) -> Result<bool>;
-    /// The format of its messages.
-    fn format(&self) -> MessageFormat;
-    /// Whether all its messages have completed.
-    fn is_done(&self) -> bool;
-    /// The queue to sleep on, with `--events`.
-    fn cq(&self) -> &CompletionQueue;
-    /// When it wants to post next, if it is holding back.
-    fn paused_until(&self) -> Option<Instant>;
-    /// Starts measuring.
-    fn open_window(&mut self);
-    /// Stops measuring. The traffic may go on.
-    fn close_window(&mut self);
-}
+/// The loop comes round many times a second. If it takes this long, the guest has not been running.
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// A silence of this length within the window is reported.
+const NOTABLE_STALL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -63,7 +42,11 @@ pub struct Run<'a, 'b> {
     phase: Phase,
     /// When the phase ends, in a timed run.
     until: Option<Instant>,
+    /// When a timed run is to end.
+    end: Instant,
     opened: (Instant, Counters),
+    longest_stall: Duration,
+    limit: BurstLimit,
     window: Option<Window>,
     /// The longest that the settings make the traffic pause.
     pause: Duration,
@@ -76,7 +59,10 @@ impl<'a, 'b> Run<'a, 'b> {
             bench,
             phase: Phase::Before,
             until: None,
+            end: Instant::now(),
             opened: (Instant::now(), counters()),
+            longest_stall: Duration::ZERO,
+            limit: BurstLimit::new(),
             window: None,
             pause,
         }
@@ -86,6 +72,7 @@ impl<'a, 'b> Run<'a, 'b> {
     pub fn begin<T: TrafficLoop>(&mut self, ends: &mut [T]) {
         let settings = &self.bench.settings;
         self.phase = Phase::Before;
+        self.end = Instant::now() + Duration::from_secs(settings.duration.into());
         self.until = (settings.duration > 0)
             .then(|| Instant::now() + Duration::from_secs(settings.margin.into()));
         if settings.margin == 0 {
@@ -106,18 +93,19 @@ impl<'a, 'b> Run<'a, 'b> {
         self.phase == Phase::Over || stop_requested()
     }
 
+    /// Moves to the next phase. A window that opens late still gets its full length.
     fn advance<T: TrafficLoop>(&mut self, ends: &mut [T]) {
         let settings = &self.bench.settings;
-        let report = |record| self.bench.report(self.until.map(|_| record));
-        let seconds;
-        (self.phase, seconds) = match self.phase {
+        let until;
+        (self.phase, until) = match self.phase {
             Phase::Before => {
                 if self.until.is_some() {
-                    report(Record::WindowOpens(()));
+                    self.bench.report([Record::WindowOpens(())]);
                 }
                 ends.iter_mut().for_each(T::open_window);
+                let length = Duration::from_secs((settings.duration - 2 * settings.margin).into());
                 self.opened = (Instant::now(), counters());
-                (Phase::Measuring, settings.duration - 2 * settings.margin)
+                (Phase::Measuring, self.until.map(|_| self.opened.0 + length))
             }
             Phase::Measuring => {
                 let ((opened, before), now, after) = (self.opened, Instant::now(), counters());
@@ -130,39 +118,60 @@ impl<'a, 'b> Run<'a, 'b> {
                     doorbells: (after.doorbells - before.doorbells) as f64,
                 });
                 if self.until.is_some() {
-                    report(Record::WindowCloses(()));
+                    self.bench.report([Record::WindowCloses(())]);
                 }
-                (if settings.margin == 0 { Phase::Over } else { Phase::After }, settings.margin)
+                let stall = core::mem::take(&mut self.longest_stall);
+                if stall >= NOTABLE_STALL {
+                    self.bench.report([Record::Stall(stall.as_secs_f64())]);
+                }
+                if settings.margin == 0 {
+                    (Phase::Over, None)
+                } else {
+                    (Phase::After, Some(self.end))
+                }
             }
-            Phase::After | Phase::Over => (Phase::Over, 0),
+            Phase::After | Phase::Over => (Phase::Over, None),
         };
-        self.until = self
-            .until
-            .filter(|_| self.phase != Phase::Over)
-            .map(|until| until + Duration::from_secs(seconds.into()));
+        self.until = until;
     }
 
     /// Runs `ends` until they are done or the user stops them, or with `timed` until time is up.
     #[inline(never)]
     pub fn drive<T: TrafficLoop>(&mut self, ends: &mut [T], timed: bool) -> Result<()> {
         let settings = &self.bench.settings;
-        let watches_memory = settings.kind == Kind::Latency && settings.verb == Verb::Write;
+        let watches_memory =
+            settings.kind == Kind::Latency && settings.verb == Verb::Write && !settings.immediate;
         let wake = if watches_memory { Wake::COMPLETION | Wake::MEMORY } else { Wake::COMPLETION };
         let (polls, burst) =
             (!settings.events && self.pause.is_zero(), burst_for::<T>(settings, ends[0].format()));
-        let mut silence = Duration::ZERO;
-        while !ends.iter().all(T::is_done) && !stop_requested() {
-            if let Some(until) = self.until {
-                if Instant::now() >= until {
-                    self.advance(ends);
+        // A counted latency run needs no watch: a pause is one sample there, and shows as the largest.
+        let watches_clock = self.until.is_some() || settings.kind == Kind::Bandwidth;
+        let (mut silence, mut looked) = (Duration::ZERO, Instant::now());
+        let longest_pause = (looked + LONGEST_PAUSE).ticks() - looked.ticks();
+        loop {
+            if watches_clock {
+                let (before, now) = (looked, Instant::now());
+                looked = now;
+                let is_due = self.until.is_some_and(|until| now >= until);
+                if now.ticks().saturating_sub(before.ticks()) > longest_pause
+                    && (self.phase == Phase::Measuring || self.phase == Phase::Before && is_due)
+                {
+                    return Err(paused_for(now - before));
                 }
-                self.check_peer(Duration::MAX)?;
+                if self.until.is_some() {
+                    self.check_peer(Duration::MAX)?;
+                }
+                if is_due {
+                    self.advance(ends);
+                    looked = Instant::now();
+                }
             }
-            if timed && self.phase == Phase::Over {
-                break;
+            if timed && self.phase == Phase::Over || ends.iter().all(T::is_done) || stop_requested()
+            {
+                return Ok(());
             }
             let waited = if polls {
-                self.bench.context.wait_until(wake, SLICE, || burst(ends))
+                self.bench.context.wait_until(wake, SLICE, || burst(ends, &mut self.limit))
             } else {
                 self.step_or_sleep(ends, wake)
             };
@@ -175,17 +184,16 @@ impl<'a, 'b> Run<'a, 'b> {
                 Err(error) => return Err(error.into()),
             }
         }
-        Ok(())
     }
 
     /// One step of a run that sleeps on events, or pauses between its posts.
     #[inline(never)]
     fn step_or_sleep<T: TrafficLoop>(
-        &self,
+        &mut self,
         ends: &mut [T],
         wake: Wake,
     ) -> kernel_verbs::Result<Result<()>> {
-        if let Some(stepped) = burst::<T, General>(ends) {
+        if let Some(stepped) = burst::<T, General>(ends, &mut self.limit) {
             return Ok(stepped);
         }
         let (now, resume) = (Instant::now(), ends.iter().filter_map(T::paused_until).min());
@@ -196,7 +204,9 @@ impl<'a, 'b> Run<'a, 'b> {
             queues.iter().for_each(|cq| cq.arm(Notify::Any));
             CompletionQueue::wait_any_event(&queues, slice).map(|_| Ok(()))
         } else {
-            self.bench.context.wait_until(wake, slice, || burst::<T, General>(ends))
+            self.bench
+                .context
+                .wait_until(wake, slice, || burst::<T, General>(ends, &mut self.limit))
         };
         match waited {
             Err(Error::TimedOut) if resume.is_some() => Ok(Ok(())),
@@ -223,10 +233,14 @@ impl<'a, 'b> Run<'a, 'b> {
     }
 
     #[cold]
-    fn check_silence(&self, silence: Duration) -> Result<()> {
+    fn check_silence(&mut self, silence: Duration) -> Result<()> {
+        self.bench.check_port_events()?;
         self.check_peer(silence)?;
         let transport = self.bench.settings.transport;
         let silence = silence.saturating_sub(self.pause);
+        if self.phase == Phase::Measuring {
+            self.longest_stall = self.longest_stall.max(silence);
+        }
         if transport != Transport::Rc && silence > LONGEST_UNRELIABLE_SILENCE {
             fail!(
                 "no message has come for {LONGEST_UNRELIABLE_SILENCE:?}: some were lost. {transport} drops what finds \
@@ -239,46 +253,11 @@ impl<'a, 'b> Run<'a, 'b> {
     }
 }
 
-type Burst<T> = fn(&mut [T]) -> Option<Result<()>>;
-
-fn burst_for<T: TrafficLoop>(settings: &Settings, format: MessageFormat) -> Burst<T> {
-    if !settings.is_basic() {
-        burst::<T, General>
-    } else if T::HAS_LISTS && settings.post_list > 1 {
-        basic_burst::<T, true>(format)
-    } else {
-        basic_burst::<T, false>(format)
-    }
-}
-
-fn basic_burst<T: TrafficLoop, const LISTS: bool>(format: MessageFormat) -> Burst<T> {
-    match (format.verb, format.inline) {
-        (Verb::Send, true) => burst::<T, Specialised<{ Verb::Send as u8 }, true, LISTS>>,
-        (Verb::Send, false) => burst::<T, Specialised<{ Verb::Send as u8 }, false, LISTS>>,
-        (Verb::Write, true) => burst::<T, Specialised<{ Verb::Write as u8 }, true, LISTS>>,
-        (Verb::Write, false) => burst::<T, Specialised<{ Verb::Write as u8 }, false, LISTS>>,
-        (Verb::Read, _) => burst::<T, Specialised<{ Verb::Read as u8 }, false, LISTS>>,
-        (Verb::Atomic, _) => burst::<T, Specialised<{ Verb::Atomic as u8 }, false, LISTS>>,
-    }
-}
-
-/// Gives each end a step, round after round. Returns `None` if the first round was idle.
-#[inline(never)]
-fn burst<T: TrafficLoop, S: Specialisation>(ends: &mut [T]) -> Option<Result<()>> {
-    crate::placement::start_on_a_page();
-    let mut idle_rounds_left = 0;
-    for round in 0..if S::IS_BASIC { ROUNDS_PER_BURST } else { 1 } {
-        for end in &mut *ends {
-            match end.step::<S>() {
-                Ok(true) => idle_rounds_left = IDLE_ROUNDS,
-                Ok(false) => {}
-                Err(failure) => return Some(Err(failure)),
-            }
-        }
-        if idle_rounds_left == 0 {
-            return (round > 0).then_some(Ok(()));
-        }
-        idle_rounds_left -= 1;
-    }
-    Some(Ok(()))
+#[cold]
+fn paused_for(time: Duration) -> Failure {
+    Failure::new(format_args!(
+        "the guest was paused for {:.1} s while it should have been measuring, so its figures would be wrong. \
+         Was it stopped, or is the machine overloaded?",
+        time.as_secs_f64()
+    ))
 }

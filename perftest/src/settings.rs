@@ -4,18 +4,24 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
 
-use kernel_verbs::GRH_BYTES;
+use kernel_verbs::{GRH_BYTES, Gid};
 use zerocopy::{Immutable, IntoBytes, TryFromBytes};
 
 use crate::pattern::SHIFTS;
 
-/// The longest message.
-pub const MAX_SIZE: u32 = 1 << 21;
+/// The last size of `-a`.
+pub const LAST_SIZE: u32 = 1 << 21;
+/// The last size of stock perftest's `-a`, which holds when it is the peer.
+pub const LAST_STOCK_SIZE: u32 = 1 << 23;
 /// The most inline bytes, as in perftest.
-pub const MAX_INLINE: u32 = 912;
+pub const MAX_INLINE: u32 = 1024;
+/// The most flow labels that QPs take in turn.
+pub const MAX_FLOW_LABELS: usize = 16;
 
 /// The name under which the connection manager knows the server's address.
 pub const SERVER_NAME: &str = "server";
+/// The name under which it knows the address that the client connects from.
+pub const SOURCE_NAME: &str = "source";
 /// The error for a run that [`Settings::is_isolated`].
 pub const ISOLATED_DEVICE: &str = "this soft0 belongs to one command, and reaches no other: pick an HCA with -d, \
     or start `univerbs proxy` and give both ends --proxy";
@@ -30,11 +36,6 @@ const VERIFIED_BYTES: usize = 1 << 20;
 pub const EXACT_SAMPLES: usize = 1 << 20;
 /// The memory that the histogram may take.
 pub const HISTOGRAM_BYTES: usize = 440 << 10;
-
-/// How many latency samples a run of `iterations` keeps. A timed run has zero `iterations`.
-pub fn kept_samples(iterations: u64) -> usize {
-    if iterations == 0 { EXACT_SAMPLES } else { iterations.min(EXACT_SAMPLES as u64) as usize }
-}
 
 macro_rules! choices {
     ($($(#[$meta:meta])* $name:ident { $($variant:ident = $text:literal),* })*) => {$(
@@ -131,17 +132,65 @@ pub struct Settings {
     pub is_isolated: bool,
     /// Without it, the device may lower the inline size.
     pub has_inline_size: bool,
+    /// How many more boots the command makes, for `--repeat` and `--sizes`.
+    pub further_boots: u16,
+
+    // The images of version 0.1.0 know nothing from here on. Zero is the default of each field.
+    pub wait_destroy: u32,
+    pub dlid: u16,
+    /// SENDs or WRITEs carry immediate data.
+    pub immediate: bool,
+    /// Keys travel through the connection manager, which does not connect the other QPs (`-z`).
+    pub comm_rdma_cm: bool,
+    pub has_tos: bool,
+    pub tos: u8,
+    /// The client's connection manager starts from the address [`SOURCE_NAME`].
+    pub has_source: bool,
+    pub prefers_ipv6_gid: bool,
+    pub no_enhanced_reorder: bool,
+    pub flow_label_count: u8,
     pub reserved: [u8; 2],
+    pub mgid: Gid,
+    pub flow_labels: [u32; MAX_FLOW_LABELS],
 }
 
 impl Settings {
-    /// The guest's argument.
+    /// The guest's argument. The newer fields are left out if none is set, so that older images run.
     pub fn encode(&self) -> String {
-        hex::encode(self.as_bytes())
+        let (older, newer) = self.as_bytes().split_at(core::mem::offset_of!(Self, wait_destroy));
+        hex::encode(if newer.iter().all(|&byte| byte == 0) { older } else { self.as_bytes() })
     }
 
     pub(crate) fn decode(argument: &str) -> Option<Self> {
-        Self::try_read_from_bytes(&hex::decode(argument).ok()?).ok()
+        let mut bytes = hex::decode(argument).ok()?;
+        if bytes.len() == core::mem::offset_of!(Self, wait_destroy) {
+            bytes.resize(size_of::<Self>(), 0);
+        }
+        Self::try_read_from_bytes(&bytes).ok()
+    }
+
+    /// Whether each message takes one of its target's receives.
+    pub fn is_two_sided(&self) -> bool {
+        self.verb == Verb::Send || self.immediate
+    }
+
+    /// Whether a remote peer is reached through the connection manager, and not by TCP.
+    pub fn has_cm_control(&self) -> bool {
+        self.rdma_cm || self.comm_rdma_cm
+    }
+
+    /// Whether this guest only lends its memory to the peer's traffic, and measures nothing.
+    pub fn is_passive(&self) -> bool {
+        !self.is_two_sided() && !self.clients().into_iter().any(|client| self.initiates(client))
+    }
+
+    /// How many latency samples are kept one by one.
+    pub fn kept_samples(&self) -> usize {
+        match self.iterations as usize {
+            0 => EXACT_SAMPLES,
+            all if self.list_samples => all,
+            all => all.min(EXACT_SAMPLES),
+        }
     }
 
     /// The message sizes, in order.
@@ -217,12 +266,11 @@ impl Settings {
         let pages = |depth: u32| {
             (u64::from(depth).next_power_of_two() * SLOT_BYTES).next_power_of_two() + 1024
         };
-        let receives =
-            if self.verb == Verb::Send && !self.use_srq { pages(self.rx_depth) } else { 0 };
+        let receives = if self.is_two_sided() && !self.use_srq { pages(self.rx_depth) } else { 0 };
         let queues =
             u64::from(self.qps) * self.clients().len() as u64 * (pages(self.tx_depth) + receives);
         let samples = if self.kind == Kind::Latency {
-            (kept_samples(self.iterations) * size_of::<u64>() + HISTOGRAM_BYTES) as u64
+            (self.kept_samples() * size_of::<u64>() + HISTOGRAM_BYTES) as u64
         } else {
             0
         };

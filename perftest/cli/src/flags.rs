@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Arg, Args, ValueEnum, value_parser};
-use perftest::{Kind, MAX_INLINE, MAX_SIZE};
+use perftest::{Kind, MAX_INLINE, LAST_SIZE};
 
 use crate::lacking::Lacking;
 
@@ -315,9 +315,9 @@ fn parse_message_size(text: &str) -> Result<u32, String> {
         },
         |digits| u64::from_str_radix(digits, 16).ok(),
     );
-    let size = size.filter(|size| (1..=MAX_SIZE.into()).contains(size));
+    let size = size.filter(|size| (1..=LAST_SIZE.into()).contains(size));
     size.map(|size| size as u32).ok_or(format!(
-        "a message has from 1 to {MAX_SIZE} (2^21) bytes, written as in 4096, 4K or 0x1000"
+        "a message has from 1 to {LAST_SIZE} (2^21) bytes, written as in 4096, 4K or 0x1000"
     ))
 }
 

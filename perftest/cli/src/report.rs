@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use perftest::report::{Record, bandwidth};
-use perftest::{MAX_SIZE, Settings};
+use perftest::{LAST_SIZE, Settings};
 
 use crate::flags::Flags;
 use crate::results::{Figures, GuestInfo, Row, Run};
@@ -60,7 +60,7 @@ impl<'a> Report<'a> {
             File::create(&path).with_context(|| format!("cannot write {}", path.display()))
         });
         let out_json = out_json.transpose()?;
-        if flags.all && settings.size < MAX_SIZE {
+        if flags.all && settings.size < LAST_SIZE {
             let mtu = settings.size;
             stderr::write(format!(
                 "note: -a stops at the MTU, {mtu} bytes, since a UD message is one packet\n"
@@ -121,6 +121,8 @@ impl<'a> Report<'a> {
             }
             Record::Listening(()) => self.announce_server(),
             Record::InlineSize(bytes) => self.run.settings.inline_size = bytes,
+            Record::LastSize(_) | Record::StockVersion(_) | Record::Stall(_) => {}
+            Record::ClientLeft(()) => stderr::write("The client has left.\n"),
             Record::Sample(seconds) => self.samples.push(seconds),
             Record::Latency(row) => self.add(Figures::Latency(row))?,
             Record::Bandwidth(row) => self.add(Figures::Bandwidth(row))?,

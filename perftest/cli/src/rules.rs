@@ -2,7 +2,7 @@
 //! has given is never changed: if it cannot be used, the command is refused.
 
 use anyhow::{Result, bail};
-use perftest::{AtomicKind, EXACT_SAMPLES, Kind, MAX_SIZE, Role, Settings, Transport, Verb};
+use perftest::{AtomicKind, EXACT_SAMPLES, Kind, LAST_SIZE, Role, Settings, Transport, Verb};
 use univerbs_device::rates::RATES;
 use univerbs_device::{
     Description, DeviceAttr, DeviceFeatures, LinkLayer, Mtu, PortAttr, PortState,
@@ -111,7 +111,20 @@ pub fn settle(kind: Kind, flags: &Flags, target: &Target<'_>) -> Result<Settings
         has_mtu: flags.mtu.is_some(),
         is_isolated: has_remote_peer && target.is_soft && !target.is_shared,
         has_inline_size: flags.inline_size.is_some(),
+        further_boots: 0,
+        wait_destroy: 0,
+        dlid: 0,
+        immediate: false,
+        comm_rdma_cm: false,
+        has_tos: false,
+        tos: 0,
+        has_source: false,
+        prefers_ipv6_gid: false,
+        no_enhanced_reorder: false,
+        flow_label_count: 0,
         reserved: [0; 2],
+        mgid: Default::default(),
+        flow_labels: Default::default(),
     };
     settle_queues(&mut settings, flags, description)?;
     settle_rate(&mut settings, flags, target)?;
@@ -249,7 +262,7 @@ fn settle_size(
     mtu: u32,
     flags: &Flags,
 ) -> Result<u32> {
-    let most = if transport == Transport::Ud { mtu } else { MAX_SIZE };
+    let most = if transport == Transport::Ud { mtu } else { LAST_SIZE };
     Ok(match flags.size {
         Some(size) if size > most => {
             refuse!("-s {size} is over the MTU of {mtu}, and a UD message is one packet")
