@@ -3,25 +3,33 @@
 //!
 //! | to follow | read |
 //! |---|---|
-//! | the command line | `flags`, and `lacking` for the flags that are refused |
-//! | how flags become settings | `rules` |
-//! | how a guest's records become results | `report`, `results` |
-//! | how results are printed | `table`, `json` |
+//! | the command line | `flags` and `values`, and `unused` for perftest's other flags |
+//! | how flags become settings | `refusals`, `overrides`, `rules`, `target` |
+//! | how a guest's records become results | `report`, `results`, `machine` |
+//! | how results are printed | `table`, `json`, `csv`, `out_json` |
 //! | charts of saved results | [`plot`] |
 
+mod csv;
 mod error;
 mod flags;
 mod json;
-mod lacking;
+mod machine;
+mod out_json;
+mod overrides;
 pub mod plot;
+mod refusals;
 mod report;
 mod results;
 mod rules;
 mod stderr;
 mod table;
+mod target;
+mod unused;
+mod values;
 
 pub use error::Usage;
 pub use flags::{BANDWIDTH_EXAMPLES, Flags, LATENCY_EXAMPLES, hide_for};
-pub use report::{INTERRUPTED, Report};
-pub use results::GuestInfo;
-pub use rules::{Target, settle};
+pub use report::{INTERRUPTED, Report, report_failure};
+pub use results::{GuestInfo, Placement};
+pub use rules::{Benchmark, settle};
+pub use target::Target;

@@ -6,3 +6,8 @@ use std::io::{self, Write};
 pub fn write(text: impl AsRef<[u8]>) {
     let _ = io::stderr().write_all(text.as_ref());
 }
+
+/// Says in one line that something is not as the user may expect.
+pub fn note(text: impl std::fmt::Display) {
+    write(format!("note: {text}\n"));
+}

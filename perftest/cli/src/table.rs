@@ -1,11 +1,11 @@
 //! perftest's header and columns, down to the tabs, so that scripts that parse them keep working.
 
-use perftest::report::{BandwidthRow, Connected, LatencyRow, Rates, bandwidth};
+use perftest::report::{Connected, LatencyRow, Rates, Window, bandwidth};
 use perftest::{Key, Kind, Settings, Verb};
 use univerbs_device::LinkLayer;
 
-use crate::flags::Figure;
-use crate::results::{Figures, Row, Run, both_directions};
+use crate::results::{Figures, Line, Row, Run};
+use crate::values::Figure;
 
 const RULE: &str =
     "---------------------------------------------------------------------------------------\n";
@@ -17,9 +17,13 @@ pub fn title(settings: &Settings) -> String {
         Verb::Read => "RDMA_Read".into(),
         Verb::Atomic => format!("Atomic {}", settings.atomic),
     };
+    let immediate = if settings.immediate { "_imm" } else { "" };
     let both = if settings.bidirectional { " Bidirectional" } else { "" };
     let kind = if settings.kind == Kind::Latency { "Latency" } else { "BW" };
-    format!("{verb}{both}{} {kind} Test", if settings.multicast { " Multicast" } else { "" })
+    format!(
+        "{verb}{immediate}{both}{} {kind} Test",
+        if settings.multicast { " Multicast" } else { "" }
+    )
 }
 
 pub fn switch(on: bool) -> &'static str {
@@ -30,6 +34,10 @@ pub fn link_type(connected: &Connected) -> &'static str {
     if connected.link_layer == LinkLayer::ETHERNET { "Ethernet" } else { "IB" }
 }
 
+pub fn exchange_method(settings: &Settings) -> &'static str {
+    if settings.has_cm_control() { "rdma_cm" } else { "Ethernet" }
+}
+
 pub fn header(run: &Run<'_>, connected: &Connected) -> String {
     if run.flags.output.is_some() {
         return String::new();
@@ -37,6 +45,11 @@ pub fn header(run: &Run<'_>, connected: &Connected) -> String {
     let settings = &run.settings;
     let (fetches, is_bandwidth) =
         (matches!(settings.verb, Verb::Read | Verb::Atomic), settings.kind == Kind::Bandwidth);
+    let mut moderations: Vec<_> = run.moderations.iter().map(u32::to_string).collect();
+    if moderations.iter().all(|moderation| *moderation == moderations[0]) {
+        moderations.truncate(1);
+    }
+    let repeat = run.flags.repeat;
     let lines = [
         (true, "Dual-port       ", format!("OFF\t\tDevice         : {}", run.device)),
         (true, "Number of qps   ", format!("{}\t\tTransport type : IB", settings.qps)),
@@ -49,17 +62,19 @@ pub fn header(run: &Run<'_>, connected: &Connected) -> String {
         (true, "ibv_wr* API     ", "OFF".into()),
         (true, "TX depth        ", settings.tx_depth.to_string()),
         (settings.post_list > 1, "Post List       ", settings.post_list.to_string()),
-        (settings.verb == Verb::Send, "RX depth        ", settings.rx_depth.to_string()),
-        (is_bandwidth, "CQ Moderation   ", settings.cq_moderation.to_string()),
+        (settings.is_two_sided(), "RX depth        ", settings.rx_depth.to_string()),
+        (is_bandwidth, "CQ Moderation   ", moderations.join(", ")),
         (true, "Mtu             ", format!("{}[B]", connected.mtu)),
         (true, "Link type       ", link_type(connected).into()),
         (connected.uses_gid != 0, "GID index       ", connected.gid_index.to_string()),
         (!fetches, "Max inline data ", format!("{}[B]", settings.inline_size)),
         (fetches, "Outstand reads  ", settings.outstanding_reads.to_string()),
         (true, "rdma_cm QPs\t ", switch(settings.rdma_cm).into()),
-        (true, "Data ex. method ", if settings.rdma_cm { "rdma_cm" } else { "Ethernet" }.into()),
+        (true, "Data ex. method ", exchange_method(settings).into()),
+        (settings.has_tos, "TOS             ", settings.tos.to_string()),
         (true, "Guest           ", run.guest.summary.clone()),
         (settings.verify, "Verify          ", "ON".into()),
+        (repeat > 1, "Repeats         ", format!("{repeat} boots; each figure is their median")),
     ];
     let mut text = format!("{RULE}                    {}\n", title(settings));
     text.extend(
@@ -115,20 +130,76 @@ fn columns(run: &Run<'_>) -> String {
             " #bytes        #iterations       t_avg[{unit}]    tps average    {spread}    {tail}"
         ),
     };
-    columns + if run.flags.cpu_util { "    CPU_Util[%]\n" } else { "\n" }
+    let cpu = if run.flags.cpu_util { "    CPU_Util[%]" } else { "" };
+    let spread = match run.settings.kind {
+        _ if run.flags.repeat == 1 => String::new(),
+        Kind::Latency => format!("    lowest t_typical[{unit}]    highest t_typical[{unit}]"),
+        Kind::Bandwidth => format!("    lowest average[{rate}/sec]    highest average[{rate}/sec]"),
+    };
+    format!("{columns}{cpu}{spread}\n")
 }
 
-pub fn row(run: &Run<'_>, row: &Row) -> String {
-    let cpu = row.cpu_percent.map(|percent| format!("\t    {percent:<3.2}")).unwrap_or_default();
-    match row.figures {
-        Figures::Latency(figures) if run.flags.output.is_some() => {
+pub fn line(run: &Run<'_>, line: &Line<'_>) -> String {
+    let row = &line.row;
+    let counters = run.flags.report_counters.iter().zip(&row.counters);
+    let counters: String = counters.map(|(name, change)| format!("\t{name}={change}\n")).collect();
+    let text = match (row.figures, run.flags.output) {
+        (Figures::Latency(figures), Some(_)) => {
             format!("{:.6}\n", figures.average * time_scale(run))
         }
-        Figures::Latency(figures) => {
-            samples(run, &row.samples) + &latency(run, &figures) + &cpu + "\n"
+        (Figures::Bandwidth { total, .. }, Some(Figure::MessageRate)) => {
+            format!("{:.6}\n", total.average / 1e6)
         }
-        Figures::Bandwidth(figures) => bandwidths(run, &figures, &cpu),
+        (Figures::Bandwidth { total, .. }, Some(_)) => {
+            format!("{:.6}\n", bandwidth(total.average, row.window.bytes, run.settings.gbits))
+        }
+        (Figures::Latency(figures), None) => {
+            let tail = last_columns(run, line, 0);
+            samples(run, &row.samples) + &latency(run, &row.window, &figures) + &tail
+        }
+        (Figures::Bandwidth { total, local, remote }, None) => {
+            let part = |direction, rates| {
+                speed(run, &row.window, rates) + &last_columns(run, line, direction)
+            };
+            let mut text = part(0, total);
+            for (direction, side, rates) in [(1, "Local", local), (2, "Remote", remote)] {
+                if run.flags.report_both {
+                    text += &format!(
+                        "{RULE}\n {side} results: \n{RULE}{}{}",
+                        columns(run),
+                        part(direction, rates)
+                    );
+                }
+            }
+            text
+        }
+    };
+    text + &counters
+}
+
+/// The columns of `--cpu_util` and `--repeat`. A bandwidth's `direction` is 0 for the sum, 1 for
+/// the local one and 2 for the remote one.
+fn last_columns(run: &Run<'_>, line: &Line<'_>, direction: usize) -> String {
+    let mut text = String::new();
+    if run.flags.cpu_util {
+        text += &format!("\t    {:<3.2}", line.row.cpu_percent);
     }
+    let main_figure = |row: &Row| match row.figures {
+        Figures::Latency(figures) => format!("{:.2}", figures.typical * time_scale(run)),
+        Figures::Bandwidth { total, local, remote } => {
+            let rate = [total, local, remote][direction].average;
+            let average = bandwidth(rate, row.window.bytes, run.settings.gbits);
+            format!("{average:.*}", places(run, average))
+        }
+    };
+    if let Some(repeats) = &line.repeats {
+        text += &format!(
+            "\t\t{:<24}   {}",
+            main_figure(&repeats.lowest),
+            main_figure(&repeats.highest)
+        );
+    }
+    text + "\n"
 }
 
 fn samples(run: &Run<'_>, samples: &[f64]) -> String {
@@ -141,11 +212,11 @@ fn samples(run: &Run<'_>, samples: &[f64]) -> String {
     format!("#, {}\n{}{RULE}{}", time_unit(run), lines.collect::<String>(), columns(run))
 }
 
-fn latency(run: &Run<'_>, row: &LatencyRow) -> String {
+fn latency(run: &Run<'_>, window: &Window, row: &LatencyRow) -> String {
     let [min, max, typical, average, deviation, p99, p999] =
         [row.min, row.max, row.typical, row.average, row.deviation, row.p99, row.p999]
             .map(|seconds| format!("{:<7.2}", seconds * time_scale(run)));
-    let (bytes, iterations) = (row.window.bytes, row.window.iterations);
+    let (bytes, iterations) = (window.bytes, window.iterations);
     let (spread, tail) = (
         format!("{min}        {max}      {typical}  \t"),
         format!("\t{deviation}\t\t{p99} \t\t{p999}"),
@@ -153,36 +224,26 @@ fn latency(run: &Run<'_>, row: &LatencyRow) -> String {
     if run.settings.duration == 0 {
         format!(" {bytes:<7} {iterations}          {spread}       {average}     {tail}")
     } else {
-        let rate = iterations as f64 / row.window.seconds;
+        let rate = iterations as f64 / window.seconds;
         format!(
             " {bytes:<7}       {iterations}            {average}        {rate:<7.2}     {spread}{tail}"
         )
     }
 }
 
-fn bandwidths(run: &Run<'_>, row: &BandwidthRow, cpu: &str) -> String {
-    let (bytes, iterations, gbits) = (row.window.bytes, row.window.iterations, run.settings.gbits);
-    let line = |rates: Rates| {
-        let [peak, average] = [rates.peak, rates.average].map(|rate| bandwidth(rate, bytes, gbits));
-        // Two places would show a slow run in Gbit/s as nothing.
-        let places = if gbits && average < 0.1 { 6 } else { 2 };
-        format!(
-            " {bytes:<7}    {iterations:<10}       {peak:<7.places$}            {average:<7.places$}\t\t   {:<7.6}{cpu}\n",
-            rates.average / 1e6
-        )
-    };
-    let total = both_directions(row);
-    match run.flags.output {
-        Some(Figure::MessageRate) => format!("{:.6}\n", total.average / 1e6),
-        Some(_) => format!("{:.6}\n", bandwidth(total.average, bytes, gbits)),
-        None if run.flags.report_both => {
-            let part = |side, rates| {
-                format!("{RULE}\n {side} results: \n{RULE}{}{}", columns(run), line(rates))
-            };
-            line(total) + &part("Local", row.local) + &part("Remote", row.remote)
-        }
-        None => line(total),
-    }
+/// Two places would show a slow run in Gbit/s as nothing.
+fn places(run: &Run<'_>, bandwidth: f64) -> usize {
+    if run.settings.gbits && bandwidth < 0.1 { 6 } else { 2 }
+}
+
+fn speed(run: &Run<'_>, &Window { bytes, iterations, .. }: &Window, rates: Rates) -> String {
+    let [peak, average] =
+        [rates.peak, rates.average].map(|rate| bandwidth(rate, bytes, run.settings.gbits));
+    let places = places(run, average);
+    format!(
+        " {bytes:<7}    {iterations:<10}       {peak:<7.places$}            {average:<7.places$}\t\t   {:<7.6}",
+        rates.average / 1e6
+    )
 }
 
 pub fn footer(run: &Run<'_>) -> String {

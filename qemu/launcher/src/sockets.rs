@@ -1,12 +1,13 @@
 //! The TCP sockets that the command line grants to a guest.
 
 use std::io;
-use std::net::{TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::net::sockopt;
+use socket2::{Domain, Socket, Type};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -26,9 +27,27 @@ pub fn listen(address: impl ToSocketAddrs, shown: &str) -> Result<OwnedFd> {
 }
 
 pub fn connect(address: impl ToSocketAddrs, shown: &str) -> Result<OwnedFd> {
-    let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
+    connect_from(None, address, shown)
+}
+
+/// Without a `source`, the host's routes choose one.
+pub fn connect_from(
+    source: Option<IpAddr>,
+    address: impl ToSocketAddrs,
+    shown: &str,
+) -> Result<OwnedFd> {
+    let attempt = |address: SocketAddr| {
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        if let Some(source) = source {
+            let explain =
+                |error| io::Error::other(format!("cannot connect from {source}: {error}"));
+            socket.bind(&SocketAddr::new(source, 0).into()).map_err(explain)?;
+        }
+        socket.connect_timeout(&address.into(), CONNECT_TIMEOUT).map(|()| socket)
+    };
+    let mut outcome: io::Result<Socket> = Err(io::ErrorKind::AddrNotAvailable.into());
     for address in address.to_socket_addrs().with_context(|| format!("cannot resolve {shown}"))? {
-        outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
+        outcome = outcome.or_else(|_| attempt(address));
     }
     outcome
         .and_then(|stream| keep_alive(stream.into()))

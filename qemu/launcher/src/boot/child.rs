@@ -55,6 +55,10 @@ impl Child {
         child.wait()
     }
 
+    pub fn id(&self) -> u32 {
+        self.lock().id()
+    }
+
     pub fn try_wait(&self) -> io::Result<Option<ExitStatus>> {
         self.lock().try_wait()
     }

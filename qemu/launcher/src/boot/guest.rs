@@ -152,6 +152,10 @@ impl Guest {
         self.console.sources().chain(qemu).chain(self.files.source()).chain(proxy)
     }
 
+    pub fn process_id(&self) -> u32 {
+        self.member.child.id()
+    }
+
     pub fn request_stop(&self) {
         self.member.attachment.request_stop();
     }

@@ -63,6 +63,7 @@ pub fn run(
         pin::guest(options, index, count, || guest.boot(index, accelerator, image, &job))
     };
     let mut guests = attached.into_iter().enumerate().map(boot).collect::<Result<Vec<_>>>()?;
+    guests.iter().for_each(|guest| output.started(guest.process_id()));
     let (mut status, mut interrupted) = (0, false);
     while !guests.is_empty() {
         let sources =

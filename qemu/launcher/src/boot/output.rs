@@ -19,6 +19,9 @@ pub trait OutputSink {
         self.stdout(guest, bytes)
     }
 
+    /// Called with the id of each guest's process, once that has started.
+    fn started(&mut self, _process: u32) {}
+
     /// Called after each second in which nothing has happened.
     fn tick(&mut self) {}
 }

@@ -25,10 +25,15 @@ pub fn find() -> Result<PathBuf> {
 /// Returns QEMU's version, or says why it cannot run guests. This starts QEMU three times, so a
 /// run asks only after QEMU has failed.
 pub fn check_installation() -> Result<String> {
+    let version = version()?;
+    check_features(&find()?).map(|()| version)
+}
+
+/// The first line of `--version`.
+pub fn version() -> Result<String> {
     let program = find()?;
     let failure = || format!("cannot run {}", program.display());
     let version = ask(&program, &["--version"]).with_context(failure)?;
-    check_features(&program)?;
     Ok(version.lines().next().unwrap_or_default().into())
 }
 

@@ -17,7 +17,7 @@ use hermit_app_abi::CONSOLE_PORT;
 use signal_hook::low_level::signal_name;
 
 pub use self::accelerator::{Accelerator, check_kvm, cpu_can_virtualise};
-pub use self::installation::{HOW_TO_INSTALL, check_installation};
+pub use self::installation::{HOW_TO_INSTALL, check_installation, version};
 use self::messages::Messages;
 use self::monitor::Monitor;
 use crate::boot::child::Child;
