@@ -66,7 +66,7 @@ enum Command {
     Proxy(service::Flags),
     /// Look a path up in OpenSM's path record dump, as a guest would
     Resolve(resolve::Flags),
-    /// Draw saved results as an SVG chart
+    /// Draw saved results as a chart, in SVG or PNG
     Plot(plot::Flags),
     /// Write the man pages and shell completions to a directory
     #[command(hide = true)]
