@@ -1,6 +1,8 @@
 //! perftest's key record: what one QP tells its peer.
 
+use alloc::vec::Vec;
 use core::fmt::Write;
+use core::mem::offset_of;
 
 use kernel_verbs::Gid;
 use zerocopy::network_endian::{U32, U64};
@@ -66,7 +68,7 @@ impl Key {
 /// The binary form of a key, which `-R` and `-z` use: perftest's `pingpong_dest`.
 #[derive(Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct BinaryKey {
+struct BinaryKey {
     lid: U32,
     outstanding_reads: U32,
     qpn: U32,
@@ -78,10 +80,24 @@ pub(crate) struct BinaryKey {
     _srq_and_gid_index: U64,
 }
 
-impl BinaryKey {
-    /// Where perftest 26.04 has eight more bytes, for an address that only its data validation uses.
-    pub const NEWER_FIELD: core::ops::Range<usize> =
-        core::mem::offset_of!(Self, gid)..core::mem::offset_of!(Self, gid) + 8;
+/// Where perftest 26.04 has eight more bytes, for an address that only its data validation uses.
+const NEWER_FIELD: usize = offset_of!(BinaryKey, gid);
+
+impl Key {
+    pub(crate) fn encode_binary(self, has_newer_field: bool) -> Vec<u8> {
+        let key = BinaryKey::from(self);
+        let (before, after) = key.as_bytes().split_at(NEWER_FIELD);
+        [before, if has_newer_field { &[0; 8] } else { &[] }, after].concat()
+    }
+
+    /// `record` has one of the lengths that [`encode_binary`](Self::encode_binary) gives.
+    pub(crate) fn decode_binary(record: &[u8]) -> Self {
+        let mut key = BinaryKey::default();
+        let (before, after) = key.as_mut_bytes().split_at_mut(NEWER_FIELD);
+        before.copy_from_slice(&record[..NEWER_FIELD]);
+        after.copy_from_slice(&record[record.len() - after.len()..]);
+        key.into()
+    }
 }
 
 impl From<Key> for BinaryKey {
@@ -116,7 +132,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn both_forms_have_the_stock_layout() {
+    fn every_form_has_the_stock_layout() {
         let gid = core::net::Ipv4Addr::new(192, 0, 2, 1).to_ipv6_mapped().into();
         let key = Key {
             address: 0x7f00_1234_5000,
@@ -133,5 +149,12 @@ mod tests {
         assert_eq!(Key::decode(long), Some(key));
         assert_eq!(Key::decode(short), Some(Key { gid: Gid::default(), ..key }));
         assert_eq!(Key::decode(&long[..SHORT_BYTES]), None);
+
+        for (has_newer_field, gid_at, length) in [(false, 32, 56), (true, 40, 64)] {
+            let record = key.encode_binary(has_newer_field);
+            assert_eq!((record.len(), &record[gid_at..][..16]), (length, &key.gid.0[..]));
+            assert_eq!(record[24..32], key.address.to_be_bytes());
+            assert_eq!(Key::decode_binary(&record), key);
+        }
     }
 }

@@ -8,11 +8,9 @@ use core::net::Ipv6Addr;
 
 use kernel_verbs::time::Instant;
 use kernel_verbs::{Error, LinkLayer, Mtu, Port, stop_requested};
-use zerocopy::IntoBytes;
 
 use crate::control::{ControlChannel, LONGEST_RECORD};
 use crate::failure::{Result, fail};
-use crate::key::BinaryKey;
 use crate::report::{Rates, bandwidth};
 use crate::settings::{CACHE_LINE, CYCLE_BYTES};
 use crate::timeouts::SETUP_TIMEOUT;
@@ -269,18 +267,8 @@ impl Peer {
 
     pub(crate) fn exchange_key(&self, ours: &Key) -> Result<Key> {
         if matches!(self.channel, ControlChannel::RdmaCm(_)) {
-            let (mut key, newer_field) = (BinaryKey::from(*ours), BinaryKey::NEWER_FIELD);
-            let mut record = key.as_bytes().to_vec();
-            let has_newer_field = self.version >= VERSION_OF_26_04;
-            if has_newer_field {
-                record.splice(newer_field.start..newer_field.start, newer_field.clone().map(|_| 0));
-            }
-            self.exchange_in_place(&mut record)?;
-            if has_newer_field {
-                record.drain(newer_field);
-            }
-            key.as_mut_bytes().copy_from_slice(&record);
-            return Ok(key.into());
+            let mut record = ours.encode_binary(self.version >= VERSION_OF_26_04);
+            return self.exchange_in_place(&mut record).map(|()| Key::decode_binary(&record));
         }
         let mut record = ours.encode(self.uses_gid);
         self.exchange_in_place(&mut record)?;

@@ -137,7 +137,8 @@ fn stock_document(text: &str) -> Option<(Value, usize)> {
         };
         match (line.split_once(':').map(|(name, value)| (bare(name), bare(value))), section.clone())
         {
-            (Some((name, value)), _) if value == "{" => section = Some(name),
+            (Some((name, value)), None) if value == "{" => section = Some(name),
+            (Some((_, value)), _) if value.starts_with(['{', '[']) => return None,
             (Some((name, value)), Some(section)) => document[&section][name] = cell(&value),
             (None, _) if bare(line) == "}" && section.take().is_none() => {
                 return document.get("test_info").is_some().then_some((document, length));
@@ -219,8 +220,13 @@ pub fn read_csv(text: &str, failures: &mut Vec<String>) -> Result<Option<Vec<Swe
     };
     let Some(skipped) = text.lines().position(is_heading) else { return Ok(None) };
     let body = text.splitn(skipped + 1, '\n').last().unwrap_or_default();
-    let mut reader =
-        csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(body.as_bytes());
+    // A spreadsheet may have saved it again with another separator.
+    let separator = body.bytes().find(|byte| b",;\t".contains(byte)).unwrap_or(b',');
+    let mut reader = csv::ReaderBuilder::new()
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(body.as_bytes());
     let (mut names, mut parts) = (Vec::new(), Vec::new());
     for record in reader.records() {
         let record = record?;
