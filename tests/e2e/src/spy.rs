@@ -22,12 +22,17 @@ pub struct Record {
     pub changes: Vec<(QpAttr, QpAttrMask)>,
     pub addresses: Vec<AddressAttr>,
     pub regions: Vec<(u64, Mapping)>,
-    pub groups: usize,
     /// Each with its QP and its length.
     pub sends: Vec<(QpId, SendRequest, usize)>,
     pub shortest_list: Option<usize>,
     pub receives: usize,
     pub shared_receives: usize,
+    /// For each send, how many receives had been posted before it.
+    pub receives_before: Vec<usize>,
+    pub contexts: Vec<ContextId>,
+    pub multicast_gids: Vec<Gid>,
+    /// Fault: the newest context is told once that port 1 has gone down.
+    pub losing_port: bool,
     /// Fault: the method of [`Device`] that fails.
     pub failing: &'static str,
     /// Fault: the number of the send whose data has one byte changed.
@@ -138,6 +143,7 @@ impl Record {
                 memory.read(offset, &mut byte).and_then(|()| memory.write(offset, &[!byte[0]]));
             }
         }
+        self.receives_before.push(self.receives);
         self.sends.push((qp, *request, length));
     }
 }
@@ -185,7 +191,7 @@ impl Device for Spied {
 
     fallible! {
         fn open(guest: GuestId) -> ContextId;
-        fn alloc_pd(context: ContextId) -> PdId;
+        fn alloc_pd(context: ContextId) -> PdId, record => record.contexts.push(context);
         fn register(pd: PdId, memory: Mapping, iova: u64, access: Access) -> Registered,
             record => record.regions.push((iova, memory.clone()));
         fn swap_keys(first: MrId, second: MrId) -> ();
@@ -195,7 +201,7 @@ impl Device for Spied {
         fn create_qp(pd: PdId, init: &QpInit) -> (QpId, u32), record => record.qps.push(*init);
         fn modify_qp(qp: QpId, attr: &QpAttr, mask: QpAttrMask) -> (),
             record => record.changes.push((*attr, mask));
-        fn attach_multicast(qp: QpId, gid: Gid, lid: u16) -> (), record => record.groups += 1;
+        fn attach_multicast(qp: QpId, gid: Gid, lid: u16) -> (), record => record.multicast_gids.push(gid);
         fn create_srq(pd: PdId, max_wr: u32, max_sge: u32, cookie: Cookie) -> SrqId;
         fn create_ah(pd: PdId, address: &AddressAttr) -> AhId,
             record => record.addresses.push(*address);
@@ -221,7 +227,17 @@ impl Device for Spied {
         fn destroy_srq(srq: SrqId) -> Result<()>;
         fn destroy_ah(ah: AhId) -> Result<()>;
         fn poll_cq(cq: CqId, into: &mut [CqEntry]) -> std::result::Result<usize, Overrun>;
-        fn progress() -> &mut Progress;
+    }
+
+    fn progress(&mut self) -> &mut Progress {
+        let mut record = self.record();
+        let context =
+            record.contexts.last().copied().filter(|_| std::mem::take(&mut record.losing_port));
+        drop(record);
+        let (kind, subject) = (EventKind::PORT_ERROR, Subject::Port(1));
+        let progress = self.device.progress();
+        progress.events.extend(context.map(|context| Event { context, kind, subject }));
+        progress
     }
 
     fn post_send(&mut self, qp: QpId, list: &SendList) -> Posted {

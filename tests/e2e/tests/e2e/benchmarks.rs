@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use harness::*;
 use rustix::process::Signal;
 
-use crate::{BENCHMARKS, column, on_both_devices};
+use crate::{BENCHMARKS, column, on_both_devices, remarks};
 
 /// Runs `benchmark` at every size with `--verify`.
 pub fn verify_every_size(benchmark: &str, flags: &str) {
@@ -32,6 +32,7 @@ on_both_devices! {
             "lat send -c UC", "lat write -c UC", "lat send -c UD -s 1024", "lat send -e", "lat read -e",
             "lat send --use-srq", "bw send -c UD", "bw write -c UC -q 3", "bw send -q 4 --use-srq -e",
             "bw read -q 3 -b", "bw atomic -A CMP_AND_SWAP -q 2", "bw write --data-path hypercall",
+            "lat write --write_with_imm -e", "bw write --write_with_imm -b -q 2", "lat send --send_with_imm -c UD",
         ] {
             let size = if line.starts_with("bw") && !line.contains("atomic") { "-s 1500" } else { "" };
             univerbs!("{line} {size} -n 20 --verify -d {device} --guest process").success();
@@ -81,7 +82,7 @@ fn the_table_has_perftests_heading_and_a_row_for_each_size() {
             .map(|row| row.split_whitespace().filter(|field| field.parse::<f64>().is_ok()).count())
             .collect();
         assert_eq!(widths, [columns; 21]);
-        assert_eq!(table.stderr, "", "progress is only for a terminal");
+        assert!(remarks(&table).is_empty(), "progress is only for a terminal: {table}");
     }
 }
 

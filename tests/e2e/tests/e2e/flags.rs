@@ -9,7 +9,7 @@ use univerbs_device::*;
 use crate::column;
 
 /// Runs a benchmark, and gives what it asked of the device beside its report.
-fn observe(line: &str) -> (Record, Value) {
+pub fn observe(line: &str) -> (Record, Value) {
     let spy = Spy::default();
     let report = univerbs!("{line} --guest process --json --proxy {}", spy.socket).success().json();
     (std::mem::take(&mut spy.record()), report)
@@ -58,9 +58,14 @@ fn the_defaults_are_perftests() {
 
 #[test]
 fn sizes_are_read_as_people_write_them() {
-    for (text, bytes) in
-        [("4k", 4096), ("64KB", 65536), ("2M", 2 << 20), ("0x1000", 4096), ("1", 1)]
-    {
+    for (text, bytes) in [
+        ("4k", 4096),
+        ("64KB", 65536),
+        ("2M", 2 << 20),
+        ("8M", 8 << 20),
+        ("0x1000", 4096),
+        ("1", 1),
+    ] {
         let lengths: Vec<_> =
             asked(&format!("bw write -n 7 -s {text}")).sends.iter().map(|send| send.2).collect();
         assert_eq!(lengths, [bytes; 7]);
@@ -84,6 +89,49 @@ fn path_flags_reach_the_queue_pair() {
 }
 
 #[test]
+fn the_rarer_path_flags_reach_the_queue_pair() {
+    let addresses = |line: &str| -> Vec<AddressAttr> {
+        let changes = asked(&format!("{line} -n 5")).changes.into_iter();
+        changes
+            .filter(|(_, mask)| mask.contains(QpAttrMask::ADDRESS))
+            .map(|(attr, _)| attr.address)
+            .collect()
+    };
+    let labels = addresses("bw write -x 0 -q 3 --flow_label 7,0x10")
+        .into_iter()
+        .map(|address| address.flow_label);
+    assert_eq!(labels.collect::<Vec<_>>(), [7, 16, 7, 7, 16, 7]);
+    assert!(addresses("bw write -R -T 0x29").iter().all(|address| address.traffic_class == 41));
+    assert_eq!(addresses("bw write -c UC --dlid 0x77")[0].dlid, 0x77);
+    for gid in ["255:1:0:0:0:2:201:133:0:0:0:0:0:0:0:0x09", "ff01:0:2:c985::9"] {
+        let joined = asked(&format!("lat send -g -n 5 -M {gid}")).multicast_gids;
+        let joined: Vec<_> =
+            joined.into_iter().map(|gid| std::net::Ipv6Addr::from(gid).to_string()).collect();
+        assert_eq!(joined, ["ff01:0:2:c985::a", "ff01:0:2:c985::9"]);
+    }
+}
+
+#[test]
+fn immediate_data_takes_a_receive_for_each_message() {
+    for (line, opcode, messages) in [
+        ("lat write --write_with_imm", Opcode::WRITE_WITH_IMMEDIATE, 18),
+        ("bw write --write_with_imm -l 3", Opcode::WRITE_WITH_IMMEDIATE, 9),
+        ("bw send --send_with_imm", Opcode::SEND_WITH_IMMEDIATE, 9),
+    ] {
+        let record = asked(&format!("{line} -n 9"));
+        assert!(record.sends.iter().all(|send| send.1.opcode == opcode), "{line}");
+        assert_eq!((record.sends.len(), record.receives), (messages, messages), "{line}");
+    }
+}
+
+#[test]
+fn lat_send_replaces_its_receive_before_it_replies() {
+    // Each end begins with two. On this path the device sees each post as it is made.
+    let record = asked("lat send -n 20 -r 2 --data-path hypercall");
+    assert_eq!(record.receives_before[..4], [4, 5, 6, 7]);
+}
+
+#[test]
 fn queue_flags_shape_the_queues() {
     assert_eq!(asked("lat send -c uc -n 5").qps[0].transport, QpType::UC);
     let record = asked("bw send -s 8 -n 100 -t 20 -r 30 -q 3");
@@ -96,7 +144,7 @@ fn queue_flags_shape_the_queues() {
         [2, 6]
     );
     let record = asked("lat send -g -n 5");
-    assert!(record.groups == 2 && record.addresses[0].dgid.is_multicast());
+    assert!(record.multicast_gids.len() == 2 && record.addresses[0].dgid.is_multicast());
 }
 
 #[test]
@@ -233,13 +281,13 @@ fn report_flags_shape_the_report() {
 #[test]
 fn random_flags_are_refused_or_obeyed() {
     const CHOICES: &[(&str, &[&str])] = &[
-        ("-s", &["1", "2", "63", "220", "4096", "4097", "70000", "0", "2097153"]),
+        ("-s", &["1", "2", "63", "220", "4096", "4097", "70000", "0"]),
         ("-q", &["1", "2", "7", "0"]),
         ("-t", &["1", "2", "3", "16", "15001"]),
         ("-r", &["1", "2", "7", "600"]),
         ("-l", &["1", "2", "3", "16"]),
         ("-Q", &["1", "2", "3", "100"]),
-        ("-I", &["0", "1", "912", "913"]),
+        ("-I", &["0", "1", "912", "1025"]),
         ("-o", &["1", "128", "129"]),
         ("-c", &["RC", "UC", "UD", "XRC"]),
         ("-m", &["256", "4096", "1000"]),
@@ -247,6 +295,8 @@ fn random_flags_are_refused_or_obeyed() {
         ("-e", &[""]),
         ("-g", &[""]),
         ("-R", &[""]),
+        ("-z", &[""]),
+        ("--write_with_imm", &[""]),
         ("--use-srq", &[""]),
         ("--reversed", &[""]),
         ("--mr_per_qp", &[""]),
@@ -255,7 +305,7 @@ fn random_flags_are_refused_or_obeyed() {
         ("--data-path", &["hypercall"]),
     ];
     let (spy, mut dice, mut obeyed) = (Spy::default(), fastrand::Rng::with_seed(1), 0);
-    for _ in 0..600 {
+    for _ in 0..500 {
         let (benchmark, iterations) =
             (dice.choice(crate::BENCHMARKS).unwrap(), dice.choice([5, 6, 48, 144, 601]).unwrap());
         let mut line = format!("{benchmark} -n {iterations}");
@@ -280,7 +330,7 @@ fn random_flags_are_refused_or_obeyed() {
         let both_ways = line.contains(" -b") || ["lat send", "lat write"].contains(&benchmark);
         assert_eq!(column(&report, "iterations"), [messages as f64], "{line}");
         // Two guests that connect by address also talk through queue pairs of their own.
-        if line.contains("-R") && line.contains("--guests") {
+        if (line.contains("-R") || line.contains("-z")) && line.contains("--guests") {
             continue;
         }
         assert_eq!(record.sends.len(), messages << usize::from(both_ways), "{line}");

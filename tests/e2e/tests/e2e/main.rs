@@ -4,6 +4,7 @@ mod addressing;
 mod benchmarks;
 mod boundary;
 mod c_library;
+mod charts;
 mod conformance;
 mod data_path;
 mod events;
@@ -19,6 +20,7 @@ mod job_control;
 mod key_value;
 mod kvm;
 mod misbehaviour;
+mod newer_peers;
 mod newer_qemu;
 mod paths;
 mod peers;
@@ -28,15 +30,18 @@ mod pyverbs;
 mod qemu;
 mod refusals;
 mod released;
+mod repeats;
 mod runtime;
 mod service;
 mod service_log;
 mod sharing;
+mod stock_flags;
 mod stock_programs;
 mod stock_unikernels;
 mod system_calls;
 mod threads;
 mod turns;
+mod whole_results;
 mod workers;
 
 use serde_json::Value;
@@ -58,6 +63,11 @@ fn column(document: &Value, name: &str) -> Vec<f64> {
     rows.iter()
         .map(|row| row[name].as_f64().unwrap_or_else(|| panic!("no {name} in {row}")))
         .collect()
+}
+
+/// Standard error, without the note that depends on where Linux has put the threads.
+fn remarks(finished: &harness::Finished) -> Vec<&str> {
+    finished.stderr.lines().filter(|line| !line.contains("guest and proxy shared core")).collect()
 }
 
 /// An IP address at which guests on `device` reach each other.

@@ -24,7 +24,8 @@ fn the_conformance_suite_passes() {
 fn every_benchmark_verifies_its_traffic() {
     for benchmark in BENCHMARKS {
         let finished = on_newer_qemu(&format!("{benchmark} -d soft0 -n 50 --verify --spin 0"));
-        assert_eq!(finished.success().stderr, "", "QEMU has something to say about our options");
+        let finished = finished.success();
+        assert!(crate::remarks(&finished).is_empty(), "QEMU has something to say: {finished}");
     }
 }
 

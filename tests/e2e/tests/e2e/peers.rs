@@ -10,7 +10,7 @@ use rustix::process::Signal;
 use crate::BENCHMARKS;
 
 /// Starts a server and a client of ours on one proxy.
-fn pair(service: &Service, server: &str, client: &str) -> [Running; 2] {
+pub fn pair(service: &Service, server: &str, client: &str) -> [Running; 2] {
     let common = format!("-p {} --guest process --proxy {}", free_port(), service.socket);
     let mut server = start!("{server} {common} --server --bind 127.0.0.1");
     server.wait_for("Waiting for a client");
@@ -21,7 +21,7 @@ fn pair(service: &Service, server: &str, client: &str) -> [Running; 2] {
 fn our_server_and_client_run_every_benchmark() {
     let service = Service::start("-d soft0");
     for (benchmark, way) in
-        BENCHMARKS.iter().flat_map(|benchmark| [(benchmark, ""), (benchmark, "-R")])
+        BENCHMARKS.iter().flat_map(|benchmark| ["", "-R", "-z"].map(|way| (benchmark, way)))
     {
         let line = format!("{benchmark} -n 50 --verify {way}");
         let [_, client] = pair(&service, &line, &line).map(|end| end.finish().success());
@@ -33,6 +33,69 @@ fn our_server_and_client_run_every_benchmark() {
 }
 
 #[test]
+fn our_server_and_client_pair_in_the_rarer_ways() {
+    let service = Service::start("-d soft0");
+    for line in [
+        "lat send -R -c UD",
+        "bw send -R -c UD -q 2 -b",
+        "bw send -R -c UD --reversed",
+        "bw write -z -c UC",
+        "bw write --write_with_imm -a -b",
+        "lat write --write_with_imm",
+    ] {
+        let line = format!("{line} -n 20 --verify");
+        let sourced = format!("{line} --bind_source_ip 127.0.0.1");
+        for end in pair(&service, &line, &sourced) {
+            let end = end.finish().success();
+            let counts = end.stdout.lines().filter_map(|row| row.split_whitespace().nth(1));
+            assert!(counts.into_iter().any(|count| ["20", "40"].contains(&count)), "{end}");
+        }
+    }
+}
+
+#[test]
+fn a_client_connects_from_the_address_that_it_is_given() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let _client =
+        start!("lat write -d soft0 --guest process --bind_source_ip 127.0.0.7 127.0.0.1 -p {port}");
+    assert_eq!(listener.accept().unwrap().1.ip().to_string(), "127.0.0.7");
+}
+
+#[test]
+fn the_server_of_an_endless_run_says_that_its_client_has_left() {
+    let service = Service::start("-d soft0");
+    for line in ["bw write", "bw write -R", "bw send", "bw read -b"] {
+        let line = format!("{line} --run_infinitely");
+        let [server, mut client] = pair(&service, &line, &line);
+        client.wait_for("#bytes");
+        client.signal(Signal::INT);
+        client.finish().fails(130, "");
+        server.finish().fails(0, "The client has left");
+    }
+}
+
+/// It used to wait for a minute, and to take the next client's request for this one's.
+#[test]
+fn a_server_notices_a_client_that_dies_between_its_connections() {
+    let (service, line) =
+        (Service::start("-d soft0"), "bw write -R -q 2000 -s 8 -t 1 -n 100000000");
+    let named = (0..5).filter(|_| {
+        let [server, client] = pair(&service, line, line);
+        let guests = || service.status()["guests"].as_array().unwrap().clone();
+        eventually("they are connecting", || {
+            guests().iter().any(|guest| guest["objects"]["qp"].as_u64() > Some(5))
+        });
+        client.signal(Signal::KILL);
+        let server = server.finish().fails(1, "the peer");
+        assert!(!server.stderr.contains("has not connected for"), "{server}");
+        service.holdings();
+        server.stderr.contains("during set-up")
+    });
+    assert!(named.count() > 0, "no kill fell between two connections");
+}
+
+#[test]
 fn ends_that_differ_both_name_the_field_and_its_values() {
     let service = Service::start("-d soft0");
     for (other, field, ours, theirs) in [
@@ -41,6 +104,8 @@ fn ends_that_differ_both_name_the_field_and_its_values() {
         ("bw write -n 10", "the iterations (-n)", "9", "10"),
         ("bw write -n 9 -q 2", "the QPs (-q)", "1", "2"),
         ("bw write -n 9 -c UC", "the transport (-c)", "RC", "UC"),
+        ("bw write -n 9 --write_with_imm", "immediate data", "off", "on"),
+        ("bw write -n 9 --repeat 3", "(--repeat, --sizes)", "0", "2"),
     ] {
         let [server, client] = pair(&service, "bw write -n 9", other);
         server.finish().fails(1, &format!("{field} is {ours} here and {theirs} there"));
@@ -153,6 +218,9 @@ fn stock_peers_with_other_flags_on_rxe() {
         ("bw write", "-b -s 512 -n 20"),
         ("bw send", "-b -q 2 -s 512 -n 20"),
         ("bw read", "-s 512 -D 2"),
+        ("lat read", "-z -n 20"),
+        ("lat send", "-R -c UD -n 20"),
+        ("bw write", "-R -T 41 -x 0 -m 1024 -S 1 -s 512 -n 20"),
     ] {
         [true, false].into_iter().for_each(|we_serve| pair_with_stock(benchmark, flags, we_serve));
     }
@@ -160,9 +228,23 @@ fn stock_peers_with_other_flags_on_rxe() {
 
 #[test]
 #[ignore = "needs rxe"]
-fn a_stock_sweep_on_rxe_is_refused_where_it_would_pass_our_largest_size() {
-    let [ours, _] = against_stock("bw write", "-a -n 5", true);
-    ours.fails(1, "-a goes on to 2^23");
+fn a_sweep_against_a_stock_peer_on_rxe_goes_on_to_its_largest_size() {
+    for end in against_stock("bw write", "-a -n 5", true) {
+        let end = end.success();
+        assert!(end.stdout.contains("\n 8388608 "), "{end}");
+    }
+}
+
+#[test]
+#[ignore = "needs rxe"]
+fn the_counters_of_rxe_are_reported() {
+    let line = "bw write -n 50 -s 512 -d rxe0 --guest process --json -W";
+    let report = univerbs!("{line} hw_counters/sent_pkts").success().json();
+    assert!(
+        report["results"][0]["counters"]["hw_counters/sent_pkts"].as_u64() >= Some(50),
+        "{report}"
+    );
+    univerbs!("{line} hw_counters/none").fails(1, "cannot read the counter");
 }
 
 #[test]
@@ -173,4 +255,6 @@ fn a_routable_gid_of_rxe_is_chosen_and_shown() {
         table.contains("GID index       : 1") && table.contains("255:255:192:00:02:01"),
         "{table}"
     );
+    let table = univerbs!("lat write -n 5 -d rxe0 --guest process --ipv6").stdout;
+    assert!(table.contains("GID: 254:128:"), "{table}");
 }

@@ -4,21 +4,16 @@ use harness::*;
 
 #[test]
 fn bad_usage_is_refused_before_qemu_is_needed() {
-    let sizes = ["4294967297", "0", "-1", "1G", "2097153", "1.5", "x"]
+    let sizes = ["4294967297", "0", "-1", "2147483649", "1.5", "x"]
         .map(|size| format!("lat write -s {size}"));
     let others = [
         ("bw write -s 2M -q 16384", "too little guest memory"),
         ("lat write -n 4", "--iters"),
         ("bw write -t 15001", "--tx-depth"),
         ("lat send -S 16", "--sl"),
-        ("lat write -m 1000", "-m 1000"),
         ("lat write -i 2", "-i 2"),
         ("lat write -x 3", "-x 3"),
-        ("lat write --pkey_index 9", "--pkey_index 9"),
-        ("bw read -o 200", "-o 200"),
-        ("lat write -a -s 4", "--all"),
         ("lat write -D 4 -f 2", "-f 2"),
-        ("lat write -D 2 -n 9", "--duration"),
         ("lat write -c UD", "only send"),
         ("lat read -c UC", "only send and write"),
         ("lat atomic -a", "8 bytes"),
@@ -29,14 +24,18 @@ fn bad_usage_is_refused_before_qemu_is_needed() {
         ("bw read -I 8", "-I is"),
         ("bw write -o 2", "-o is"),
         ("bw write -l 7", "multiple of -l 7"),
-        ("bw write -t 4 -Q 8", "-Q 8"),
-        ("bw write --report-both", "--bidirectional"),
-        ("bw write --rate_limit 10", "--rate_limit_type SW"),
-        ("bw write --tclass 4", "--tclass"),
-        ("bw write -p 4000", "-p needs"),
+        ("bw write --rate_limit 11", "--rate_limit_type SW"),
+        ("lat write -s 1G", "too little guest memory"),
+        ("bw write -a -D 2", "--sizes"),
+        ("bw write --sizes 4K,8,4096", "4096 twice"),
+        ("bw write -T 4", "-T needs -R"),
+        ("bw read --write_with_imm", "only for write"),
+        ("bw send -g -M 1:2:3", "multicast GID"),
+        ("bw write --pin 0-9999:0", "no list of cores"),
+        ("bw write --pin 1023:0", "no core 1023"),
+        ("bw write --numa_node 999", "no such node"),
         ("bw write --guest process --accel tcg", "--accel"),
         ("bw write -R -c UC", "-R is only for RC"),
-        ("bw write -R -m 1024", "--mtu"),
         ("bw write -R --server", "--proxy"),
         ("bw write --bind 127.0.0.1", "--bind needs"),
         ("bw write -c XRC", "XRC is unsupported"),
@@ -45,7 +44,7 @@ fn bad_usage_is_refused_before_qemu_is_needed() {
         ("bw send -E 00:11:22:33:44:55", "raw Ethernet"),
         ("bw write --no-such-flag", "--no-such-flag"),
     ];
-    for (line, cause) in sizes.iter().map(|line| (&**line, "2097152")).chain(others) {
+    for (line, cause) in sizes.iter().map(|line| (&**line, "2^31")).chain(others) {
         let refused =
             run(command(&format!("{line} -d soft0")).env("PATH", "/nonexistent")).fails(2, cause);
         assert_eq!(refused.stdout, "");

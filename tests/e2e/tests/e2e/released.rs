@@ -32,6 +32,9 @@ fn its_images_run_on_todays_proxy() {
         let finished = univerbs!("{benchmark} -d soft0 -n 50 --verify --json --image {image}");
         assert_eq!(column(&finished.success().json(), "iterations"), [50.0], "{benchmark}");
     }
+    // These images do not look at the kind of test, so only the host can notice.
+    univerbs!("lat write -d soft0 --image {images}/bench-bw")
+        .fails(1, "the image is for `univerbs bw`");
 }
 
 #[test]
