@@ -136,6 +136,8 @@ fn the_mailbox_has_each_word_in_its_place() {
             mailbox.closed_streams(),
             mailbox.spin_nanoseconds(),
             mailbox.backlog_requests(),
+            mailbox.stopped_ticks(),
+            mailbox.is_traced(),
         ];
         (3..)
             .zip(words)
@@ -151,8 +153,17 @@ fn the_mailbox_has_each_word_in_its_place() {
         mailbox.post_reply(11, Errno::EINVAL, b"?");
     });
     let greeting = [(0, u64::from_le_bytes(*b"univerbs")), (8, 1), (16, 2), (24, 1)];
-    let status =
-        [(128, 2), (136, 3), (144, 4), (152, 5), (160, 6), (256, 0x1_0001), (384, 0x1_0020)];
+    let status = [
+        (128, 2),
+        (136, 3),
+        (144, 4),
+        (152, 5),
+        (160, 6),
+        (168, 8),
+        (176, 9),
+        (256, 0x1_0001),
+        (384, 0x1_0020),
+    ];
     let call =
         [(512, 8), (520, 0x9_0000_0004), (528, 10), (536, 7), (640, 11), (648, 22), (656, 1)];
     assert_eq!(found, [&greeting[..], &status, &call, &[(1024, 0x21), (4096, 0x3f)]].concat());

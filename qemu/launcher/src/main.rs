@@ -20,7 +20,9 @@ mod run;
 mod service;
 mod signals;
 mod sockets;
+mod status;
 mod stderr;
+mod trace;
 mod usage;
 
 use std::io;

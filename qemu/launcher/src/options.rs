@@ -42,6 +42,11 @@ pub struct Options {
     /// Place the guests and the proxy on these cores, as in 2:3 or 0-3,6:7; either part may be empty
     #[arg(long, value_name = "GUEST_CORES:PROXY_CORE")]
     pub pin: Option<Pin>,
+
+    /// Print each verb, request and completion, and a Linux unikernel's system calls
+    #[arg(long)]
+    pub trace: bool,
+
     #[command(flatten)]
     pub preload: Files,
 }

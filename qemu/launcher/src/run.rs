@@ -16,7 +16,7 @@ use crate::host::Host;
 use crate::options::{GuestKind, Options};
 use crate::program::{self, Program};
 use crate::usage::Usage;
-use crate::{files, sockets};
+use crate::{files, sockets, trace};
 
 #[derive(Args)]
 pub struct Flags {
@@ -126,6 +126,9 @@ fn boot_program(flags: &Flags, name: &Path, path: &Path) -> Result<u8> {
     let (image, host) = (Image::linux_layer()?, Host::find(&flags.options)?);
     let mut plan = flags.plan(name, &[path.as_os_str(), name.as_os_str()])?;
     plan.files.add_program(path, program::library()?)?;
+    if flags.options.trace {
+        plan.files.set_variable(trace::VARIABLE, "1")?;
+    }
     plan.files.add_sockets(&flags.listen, &flags.connect, &plan.grants)?;
     boot::run(&flags.options, host, &image, vec![plan], &mut Terminal)
 }

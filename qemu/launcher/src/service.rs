@@ -9,10 +9,10 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::Args;
 use univerbs_proxy::service::{self, Service};
-use univerbs_proxy::{Config, Quotas, Status};
+use univerbs_proxy::{Config, Quotas};
 
 use crate::options::parse_size;
-use crate::{devices, host};
+use crate::{devices, host, status};
 
 #[derive(Args)]
 pub struct Flags {
@@ -94,7 +94,7 @@ pub fn main(flags: &Flags) -> Result<()> {
     Ok(if flags.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&status)?)
     } else {
-        print_status(&mut out, &status)
+        status::print(&mut out, &status)
     }?)
 }
 
@@ -130,51 +130,4 @@ fn serve(socket: &Path, flags: &Serving) -> Result<()> {
     Service { socket, mode: flags.socket_mode, config, worker }
         .serve(device)
         .with_context(|| format!("cannot serve at {}", socket.display()))
-}
-
-fn print_status(out: &mut impl Write, status: &Status) -> io::Result<()> {
-    writeln!(
-        out,
-        "{}: {} guests, {} objects",
-        status.device,
-        status.guests.len(),
-        status.device_objects
-    )?;
-    if status.device_gone {
-        writeln!(out, "the device is gone from the host: once it is back, start the proxy again")?;
-    }
-    if status.dropped_log_lines > 0 {
-        writeln!(out, "{} lines could not be written to the log", status.dropped_log_lines)?;
-    }
-    for guest in &status.guests {
-        let objects: Vec<_> =
-            guest.objects.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
-        let traffic = guest.traffic;
-        writeln!(out, "guest {} {:?}, launcher {}", guest.id, guest.name, guest.pid)?;
-        if let Some(pid) = guest.worker_pid {
-            let state = if guest.stale { ", stuck in a verb: these figures are old" } else { "" };
-            writeln!(out, "  worker:  {pid}{state}")?;
-        }
-        writeln!(
-            out,
-            "  objects: {}",
-            if objects.is_empty() { "none".into() } else { objects.join(", ") }
-        )?;
-        guest.listeners.iter().try_for_each(|address| writeln!(out, "  listens: {address}"))?;
-        writeln!(
-            out,
-            "  memory:  {} bytes registered, {} in queues, {} mappings",
-            guest.registered_bytes, guest.queue_bytes, guest.mappings
-        )?;
-        writeln!(
-            out,
-            "  traffic: {} sends of {} bytes, {} receives, {} completions, {} hypercalls",
-            traffic.sends,
-            traffic.send_bytes,
-            traffic.receives,
-            traffic.completions,
-            traffic.hypercalls
-        )?;
-    }
-    Ok(())
 }

@@ -1,6 +1,6 @@
 //! The trace of one guest: each verb, request and completion, as a line for its launcher.
 //!
-//! No line is lost, and no write blocks. While the launcher is behind, the lines wait here, and the
+//! No write blocks. While the launcher is behind, the lines wait here, and the
 //! guest's requests wait in its rings.
 
 mod names;

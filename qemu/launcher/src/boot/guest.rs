@@ -21,6 +21,7 @@ use super::ram::{DeviceFds, Ram};
 use crate::files;
 use crate::memfd;
 use crate::options::Options;
+use crate::trace::Trace;
 use crate::usage::refuse;
 
 /// How long a guest has to end by itself once its device is lost.
@@ -47,6 +48,7 @@ pub struct Attached {
     arguments: Vec<String>,
     cpus: u8,
     files: files::Server,
+    trace: Option<Trace>,
 }
 
 /// A guest that has started. `member` is the first field, so its process is killed before the rest
@@ -57,6 +59,7 @@ pub struct Guest {
     qemu: Option<Qemu>,
     ram: Ram,
     files: files::Server,
+    _trace: Option<Trace>,
     lost_since: Option<Instant>,
 }
 
@@ -73,6 +76,7 @@ impl Attached {
             )
         }
         let ram = Ram::new(options.memory, image)?;
+        let (trace, trace_socket) = options.trace.then(Trace::start).transpose()?.unzip();
         let spec = GuestSpec {
             name: &plan.name,
             ram: ram.file.as_fd(),
@@ -81,10 +85,11 @@ impl Attached {
             streams: &plan.streams,
             grants: plan.grants,
             any_address: false,
+            trace: trace_socket,
         };
         let attachment = connection.attach(spec).context("cannot attach the guest to the proxy")?;
         let files = files::Server::new(plan.files)?;
-        Ok(Self { attachment, ram, arguments: plan.arguments, cpus: plan.cpus, files })
+        Ok(Self { attachment, ram, arguments: plan.arguments, cpus: plan.cpus, files, trace })
     }
 
     pub fn boot(
@@ -94,7 +99,7 @@ impl Attached {
         image: &Image,
         job: &Job,
     ) -> Result<Guest> {
-        let Self { attachment, ram, arguments, cpus, files } = self;
+        let Self { attachment, ram, arguments, cpus, files, trace } = self;
         let device = DeviceFds {
             mailbox: attachment.mailbox.as_fd(),
             doorbell: attachment.doorbell.as_fd(),
@@ -140,7 +145,7 @@ impl Attached {
         let console = Console::new(index, port, serial)?;
         let member = Arc::new(Member { child, attachment });
         members.push(Arc::downgrade(&member));
-        Ok(Guest { member, console, qemu, ram, files, lost_since: None })
+        Ok(Guest { member, console, qemu, ram, files, _trace: trace, lost_since: None })
     }
 }
 

@@ -21,6 +21,7 @@ use crate::host::Started;
 use crate::options::Options;
 use crate::preload::Sources;
 use crate::stderr::report;
+use crate::trace::Trace;
 
 /// The size of a RAM file. It costs only what is registered, and the quotas limit that.
 const RAM_BYTES: u64 = 128 << 30;
@@ -31,6 +32,7 @@ pub struct Attacher {
     data_path: DataPath,
     grants: Vec<Grant>,
     paths: Sources,
+    traces: bool,
 }
 
 /// Waits until one of `sources` is readable or closed, and returns the index of the first.
@@ -53,7 +55,7 @@ impl Attacher {
         // One half of the file is for the library's own pages.
         let ram_bytes = if limits == [None; 2] { RAM_BYTES } else { 2 * options.memory };
         let (data_path, paths) = (options.data_path.into(), options.preload.sources()?);
-        Ok(Self { proxy, ram_bytes, data_path, grants, paths })
+        Ok(Self { proxy, ram_bytes, data_path, grants, paths, traces: options.trace })
     }
 
     /// Serves the clients of `listener` on threads of `scope`, until the result is dropped.
@@ -84,7 +86,7 @@ impl Attacher {
     /// Keeps the process attached until it, the proxy or the whole program has ended.
     fn serve_process(&self, socket: &OwnedFd, stop: &PipeReader) {
         match self.attach(socket) {
-            Ok(attachment) => {
+            Ok((_trace, attachment)) => {
                 let sources = [socket.as_fd(), stop.as_fd(), attachment.socket()];
                 if let Ok(Some(2)) = first_ready(sources) {
                     attachment.declare_lost("the proxy has died");
@@ -94,13 +96,15 @@ impl Attacher {
         }
     }
 
-    fn attach(&self, socket: &OwnedFd) -> Result<Attachment> {
+    fn attach(&self, socket: &OwnedFd) -> Result<(Option<Trace>, Attachment)> {
         let pid = socket_peercred(socket)?.pid.as_raw_pid();
         let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
         let (name, ram) = (format!("{} ({pid})", name.trim_end()), ram_file(self.ram_bytes)?);
         let whole = vec![Segment { address: 0, offset: 0, length: self.ram_bytes }];
         let mut spec = GuestSpec::new(&name, ram.as_fd(), whole, self.data_path);
         (spec.grants, spec.any_address) = (self.grants.clone(), true);
+        let trace;
+        (trace, spec.trace) = self.traces.then(Trace::start).transpose()?.unzip();
         let attachment =
             self.proxy.connect()?.attach(spec).context("cannot attach the process to the proxy")?;
         self.paths.fill(&[&attachment])?;
@@ -110,6 +114,6 @@ impl Attacher {
             ATTACHED,
             &[ram.as_fd(), mailbox.as_fd(), doorbell.as_fd(), interrupt.as_fd()],
         )?;
-        Ok(attachment)
+        Ok((trace, attachment))
     }
 }
