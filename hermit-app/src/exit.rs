@@ -6,11 +6,14 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::SeqCst;
 use core::time::Duration;
 
-use hermit_app_abi::ConsoleSlot;
+use hermit_app_abi::{ConsoleSlot, Frame};
 use kernel_verbs::time::Instant;
 
-use crate::types::Fault;
-use crate::{console, constructors, heap, layout, machine, tls};
+use crate::types::{Fault, Handlers};
+use crate::{backtrace, console, constructors, heap, layout, machine, tls};
+
+pub(crate) const HANDLERS: Handlers =
+    Handlers { on_fault: report_fault, on_frame: backtrace::send };
 
 const FAILURE: u8 = 1;
 /// How long one thread's report of a failure may hold up the others. It can be stuck, for example
@@ -76,7 +79,9 @@ fn wait_for_report() {
     }
 }
 
-pub(crate) fn report_fault(Fault { name, instruction, address }: Fault<'_>) -> ! {
+fn report_fault(Fault { name, frame, address }: Fault<'_>) -> ! {
+    let instruction = frame.instruction;
+    let fail = |cause: fmt::Arguments<'_>| -> ! { fail(cause, Some(frame)) };
     match address {
         Some(address) if layout::main_stack_guard().contains(&address) => fail(format_args!(
             "stack overflow at instruction {instruction:#x}: the stack holds 2 MiB; \
@@ -96,16 +101,21 @@ pub(crate) fn report_fault(Fault { name, instruction, address }: Fault<'_>) -> !
 /// The panic handler that `entry!` installs.
 #[doc(hidden)]
 pub fn panic(info: &PanicInfo<'_>) -> ! {
+    let frame = Some(backtrace::here());
     if heap::last_allocation_failed() {
         let mebibytes = layout::heap().len() >> 20;
         let cause = info.message();
-        fail(format_args!("out of memory: {cause}; the heap holds {mebibytes} MiB: raise --memory"))
+        fail(
+            format_args!("out of memory: {cause}; the heap holds {mebibytes} MiB: raise --memory"),
+            frame,
+        )
     }
-    fail(format_args!("{info}"))
+    fail(format_args!("{info}"), frame)
 }
 
-/// Prints `cause` and ends the guest. It takes no lock, since this thread may hold any.
-pub(crate) fn fail(cause: fmt::Arguments<'_>) -> ! {
+/// Prints `cause` and the backtrace from `frame`, and ends the guest. It takes no lock, since this
+/// thread may hold any.
+pub(crate) fn fail(cause: fmt::Arguments<'_>, frame: Option<Frame>) -> ! {
     let this_thread = tls::thread_pointer();
     match FAILING_THREAD.compare_exchange(0, this_thread, SeqCst, SeqCst) {
         Ok(_) => {}
@@ -121,5 +131,8 @@ pub(crate) fn fail(cause: fmt::Arguments<'_>) -> ! {
     }
     // An error can come only from a formatting trait, and the status says enough then.
     let _ = writeln!(console::stderr(), "{cause}");
-    halt(FAILURE)
+    let Some(frame) = frame else { halt(FAILURE) };
+    backtrace::send(frame);
+    console::send(ConsoleSlot::EXIT, &[FAILURE]);
+    machine::stand_still()
 }

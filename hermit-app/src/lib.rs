@@ -20,14 +20,15 @@
 //! `panic = "abort"`.
 //!
 //! `main` has a stack of 2 MiB, and can start more [threads](thread). On any of them, a panic, a
-//! CPU fault, a stack overflow or an exhausted heap prints its cause and ends the run with
-//! status 1.
+//! CPU fault, a stack overflow or an exhausted heap prints its cause and a backtrace, and ends the
+//! run with status 1.
 
 #![no_std]
 
 extern crate alloc;
 
 mod alias;
+mod backtrace;
 mod builtins;
 mod console;
 mod constructors;

@@ -9,6 +9,7 @@ use core::sync::atomic::{AtomicBool, AtomicU32};
 use core::time::Duration;
 
 use x86_64::PrivilegeLevel;
+use x86_64::registers::control::Cr3;
 use x86_64::registers::segmentation::{CS, Segment};
 
 use crate::types::NewThread;
@@ -152,4 +153,14 @@ pub(crate) fn share_read_only_sections() -> bool {
 
 pub(crate) fn halt(status: u8) -> ! {
     if in_qemu() { qemu::halt() } else { process::halt(status) }
+}
+
+/// Stops this thread for good, and keeps its stack for the launcher, which ends the guest.
+pub(crate) fn stand_still() -> ! {
+    if in_qemu() { qemu::halt() } else { process::stand_still() }
+}
+
+/// As [`Frame::page_table`](hermit_app_abi::Frame::page_table).
+pub(crate) fn page_table() -> u64 {
+    if in_qemu() { Cr3::read_raw().0.start_address().as_u64() } else { 0 }
 }

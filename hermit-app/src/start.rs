@@ -3,7 +3,7 @@
 
 use core::arch::{asm, global_asm};
 
-use crate::exit::{exit, fail, report_fault};
+use crate::exit::{HANDLERS, exit, fail};
 use crate::{constructors, heap, layout, platform, process, qemu};
 
 global_asm!(
@@ -29,7 +29,7 @@ global_asm!(
 unsafe extern "C" fn start_in_qemu() -> ! {
     // SAFETY: this runs once, straight after `boot.s`, and `init` maps all of RAM for `run`.
     unsafe {
-        qemu::init(report_fault);
+        qemu::init(HANDLERS);
         run()
     }
 }
@@ -37,7 +37,7 @@ unsafe extern "C" fn start_in_qemu() -> ! {
 /// Entered from Linux, on a stack that the proxy cannot reach.
 unsafe extern "C" fn start_as_process() -> ! {
     // SAFETY: this runs once, before anything else.
-    unsafe { process::init(report_fault) };
+    unsafe { process::init(HANDLERS) };
     let stack_top = layout::ram(layout::after_image().page_tables);
     // SAFETY: RAM is mapped, this part of it is set aside for the stack, and `run` never returns.
     unsafe { asm!("mov rsp, {}", "call {}", in(reg) stack_top, sym run, options(noreturn)) }
@@ -53,7 +53,7 @@ unsafe extern "C" fn run() -> ! {
     // SAFETY: `run` is called once, with all of RAM mapped, and nothing has allocated yet.
     unsafe { heap::init() };
     if let Err(error) = platform::attach_to_proxy() {
-        fail(format_args!("error: cannot attach to the proxy: {error}"));
+        fail(format_args!("error: cannot attach to the proxy: {error}"), None);
     }
     // SAFETY: this is the only call, and the runtime is ready for whatever they do.
     unsafe { constructors::run_constructors() };

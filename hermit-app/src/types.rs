@@ -4,6 +4,8 @@ use core::fmt;
 use core::ops::Range;
 use core::sync::atomic::AtomicU32;
 
+use hermit_app_abi::Frame;
+
 /// The most threads that can exist at once, beside the main one.
 pub(crate) const MAX_THREADS: usize = 4096;
 /// The size of [`NewThread::handler_stack`]. A Linux signal frame alone can take 11 KiB.
@@ -12,13 +14,19 @@ pub(crate) const HANDLER_STACK_BYTES: usize = 48 << 10;
 /// A CPU exception.
 pub(crate) struct Fault<'a> {
     pub name: &'a dyn fmt::Display,
-    pub instruction: u64,
+    pub frame: Frame,
     /// The memory that the instruction could not reach, if that is the cause.
     pub address: Option<u64>,
 }
 
-/// Reports a fault and ends the guest.
-pub(crate) type FaultHandler = fn(Fault<'_>) -> !;
+/// What a machine calls when a thread cannot go on.
+#[derive(Clone, Copy)]
+pub(crate) struct Handlers {
+    /// Reports a fault and ends the guest.
+    pub on_fault: fn(Fault<'_>) -> !,
+    /// Reports where a thread is, when the launcher has asked.
+    pub on_frame: fn(Frame),
+}
 
 /// A thread that is about to start.
 pub(crate) struct NewThread {

@@ -126,11 +126,31 @@ impl ConsoleSlot {
     pub const STDERR: u8 = 2;
     /// The guest has ended; the first byte is its status.
     pub const EXIT: u8 = 3;
+    /// A [`Frame`], from which the launcher prints a backtrace. The thread's stack must stay as it is.
+    pub const FRAME: u8 = 4;
 
     /// The offset of slot `number` in the RAM file.
     pub const fn offset(number: u8) -> u64 {
         CONSOLE + number as u64 * size_of::<Self>() as u64
     }
 }
+
+/// Where a thread is.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Frame {
+    /// `rip`.
+    pub instruction: u64,
+    /// `rsp`.
+    pub stack_pointer: u64,
+    /// `rbp`.
+    pub frame_pointer: u64,
+    /// `cr3`, in a QEMU guest.
+    pub page_table: u64,
+}
+
+/// The signal that makes a thread of a process guest send its [`Frame`] and stand still. It is
+/// `SIGURG`, which older images ignore. A QEMU guest does the same on an NMI.
+pub const FRAME_SIGNAL: i32 = 23;
 
 const _: () = assert!(ConsoleSlot::offset(u8::MAX) + size_of::<ConsoleSlot>() as u64 <= ARGUMENTS);

@@ -3,6 +3,9 @@
 //! The auxiliary vector says where the device is mapped. The rest takes system calls whose numbers
 //! Linux does not use. They fail as Linux's calls do.
 
+/// Where a position-independent program is loaded, in every run.
+pub const PROGRAM_ADDRESS: u64 = 0x5555_5555_4000;
+
 /// The entry of the auxiliary vector that holds the mailbox's address. Linux gives none.
 pub const AT_MAILBOX: u64 = 0x7576_0001;
 /// The entry that holds the address of the doorbell. Writing a 32-bit zero there rings it.

@@ -15,18 +15,19 @@ use kernel_verbs::MAILBOX_BYTES;
 pub(crate) use self::linux::exit as halt;
 use self::linux::{STDERR, STDOUT, syscall};
 pub(crate) use self::ram::{map_ram, share_read_only_sections};
+pub(crate) use self::signals::stand_still;
 pub(crate) use self::threads::{
     fence_other_threads, futex_wait, futex_wake, shared_futex_wait, spawn, yield_now,
 };
 use crate::layout::{RAM_BASE, boot_info, file_setup, main_tls};
 use crate::tls;
-use crate::types::FaultHandler;
+use crate::types::Handlers;
 
 const MAILBOX: usize = RAM_BASE as usize / 2;
 
 /// # Safety
 /// Called once, before anything else.
-pub(crate) unsafe fn init(on_fault: FaultHandler) {
+pub(crate) unsafe fn init(handlers: Handlers) {
     // The console is in RAM, so until that is mapped nothing may panic.
     // SAFETY: nothing has run before this, so no static has been written.
     if let Err(message) = unsafe { ram::init() } {
@@ -35,7 +36,7 @@ pub(crate) unsafe fn init(on_fault: FaultHandler) {
     }
     // SAFETY: RAM is mapped now, and this part of it is set aside for the main thread.
     unsafe { threads::set_thread_pointer(tls::init(main_tls())) };
-    signals::init(on_fault);
+    signals::init(handlers);
 }
 
 pub(crate) fn open_device() -> NonNull<u8> {

@@ -17,12 +17,14 @@ const SPURIOUS: u32 = 0xf0;
 const COMMAND: u32 = 0x300;
 const DESTINATION: u32 = 0x310;
 const TIMER: u32 = 0x320;
+const LINT1: u32 = 0x360;
 const TIMER_COUNT: u32 = 0x380;
 const TIMER_DIVIDER: u32 = 0x3e0;
 // Values in them.
 const ENABLED: u32 = 1 << 8;
 const DIVIDE_BY_1: u32 = 0b1011;
 const ASSERT: u32 = 1 << 14;
+const NMI: u32 = 0b100 << 8;
 const INIT: u32 = 0b101 << 8;
 const STARTUP: u32 = 0b110 << 8;
 
@@ -51,6 +53,8 @@ pub(super) fn map() {
 /// Switches on this processor's APIC.
 pub(super) fn enable() {
     write(SPURIOUS, ENABLED | u32::from(SPURIOUS_VECTOR));
+    // QEMU's `inject-nmi` comes by this pin.
+    write(LINT1, NMI);
     write(TIMER_DIVIDER, DIVIDE_BY_1);
     write(TIMER, TIMER_VECTOR.into());
 }

@@ -7,6 +7,7 @@
 use core::arch::naked_asm;
 use core::sync::atomic::{AtomicBool, AtomicU32};
 
+use hermit_app_abi::Frame;
 use x86_64::instructions::interrupts::without_interrupts;
 
 use super::cpu;
@@ -98,6 +99,17 @@ pub(super) unsafe extern "C" fn switch<'a>(
     )
 }
 
+/// Where the thread that was saved at `stack_pointer` will go on.
+///
+/// # Safety
+/// The context comes from `switch` or `prepare`, and is suspended.
+pub(super) unsafe fn frame_of(stack_pointer: usize) -> Frame {
+    // SAFETY: both leave eight words there.
+    let saved @ [.., frame_pointer, instruction] = unsafe { *(stack_pointer as *const [u64; 8]) };
+    let stack_pointer = (stack_pointer + size_of_val(&saved)) as u64;
+    Frame { instruction, stack_pointer, frame_pointer, page_table: 0 }
+}
+
 /// The first function of a context. It gets the argument of `prepare` and the call of `switch`.
 pub(super) type Entry = unsafe extern "C" fn(usize, *const Call<'_>) -> !;
 
@@ -128,11 +140,16 @@ unsafe extern "C" fn begin() {
 #[unsafe(naked)]
 pub(super) unsafe extern "C" fn preempt() {
     naked_asm!(
+        ".cfi_startproc",
+        ".cfi_signal_frame",
         // With the five words that the processor pushed, these nine keep the stack aligned.
         ".irp register, rax, rcx, rdx, rsi, rdi, r8, r9, r10, r11",
         "push \\register",
         ".endr",
         "sub rsp, 512",
+        // For backtraces: the processor's words start after these, and hold the thread's `rsp`.
+        ".cfi_def_cfa_offset 512 + 9 * 8 + 8",
+        ".cfi_offset rsp, 16",
         "fxsave64 [rsp]",
         // Compiled code expects an empty x87 stack, and string instructions that count upwards.
         "fninit",
@@ -144,6 +161,7 @@ pub(super) unsafe extern "C" fn preempt() {
         "pop \\register",
         ".endr",
         "iretq",
+        ".cfi_endproc",
         interrupted = sym interrupted,
     )
 }

@@ -132,9 +132,16 @@ impl Cpu {
 
     /// Makes interrupts do no more than end a halt.
     pub fn take_interrupts_as_idle(&self) {
-        let top = self.idle_interrupt_stack.get().wrapping_add(1) as usize;
         // SAFETY: the stack serves only this, and such a handler needs six words of it.
-        unsafe { self.take_interrupts(top, return_from_interrupt) };
+        unsafe { self.take_interrupts(self.idle_stack_top(), return_from_interrupt) };
+    }
+
+    pub fn takes_interrupts_as_idle(&self) -> bool {
+        self.interrupt_stack() == self.idle_stack_top()
+    }
+
+    fn idle_stack_top(&self) -> usize {
+        self.idle_interrupt_stack.get().wrapping_add(1) as usize
     }
 }
 

@@ -2,6 +2,7 @@
 
 use core::arch::naked_asm;
 
+use hermit_app_abi::Frame;
 use spin::Once;
 use x86_64::VirtAddr;
 use x86_64::instructions::tables::lidt;
@@ -9,8 +10,8 @@ use x86_64::registers::control::Cr2;
 use x86_64::structures::DescriptorTablePointer;
 use x86_64::structures::idt::{Entry, ExceptionVector};
 
-use super::{apic, cpu};
-use crate::types::{Fault, FaultHandler};
+use super::{apic, cpu, stuck};
+use crate::types::{Fault, Handlers};
 
 pub(super) const EXCEPTIONS: usize = 32;
 const STUB_BYTES: usize = 8;
@@ -18,12 +19,12 @@ const STUB_BYTES: usize = 8;
 pub(super) const HAS_ERROR_CODE: u32 = 0x6022_7d00;
 
 static IDT: Once<[Entry<()>; apic::VECTORS]> = Once::new();
-static ON_FAULT: Once<FaultHandler> = Once::new();
+static HANDLERS: Once<Handlers> = Once::new();
 
 /// # Safety
 /// Called once, after `cpu::init` on the first processor.
-pub(super) unsafe fn init(on_fault: FaultHandler) {
-    ON_FAULT.call_once(|| on_fault);
+pub(super) unsafe fn init(handlers: Handlers) {
+    HANDLERS.call_once(|| handlers);
     IDT.call_once(|| core::array::from_fn(gate));
     // SAFETY: the caller has run `cpu::init` on this processor.
     unsafe { load_table() };
@@ -66,30 +67,34 @@ unsafe extern "C" fn exception_stubs() {
         ".endr",
         "2:",
         "pop rdi",
-        "mov rsi, [rsp]",
-        "mov rdx, [rsp + 8]",
+        "mov eax, {has_error_code}",
+        "bt eax, edi",
+        "jnc 3f",
+        "pop rax",
+        "3:",
+        "mov rsi, rsp",
+        "mov rdx, rbp",
         "and rsp, -16",
         "cld",
         "call {report}",
         exceptions = const EXCEPTIONS,
+        has_error_code = const HAS_ERROR_CODE,
         report = sym report,
     )
 }
 
-/// `first` and `second` are the words on top of the CPU's exception frame.
-pub(super) extern "C" fn report(vector: u8, first: u64, second: u64) -> ! {
-    let instruction = if HAS_ERROR_CODE >> vector & 1 == 1 { second } else { first };
-    let on_fault = ON_FAULT.wait();
+/// `pushed` is what the processor has put on the stack, without an error code.
+pub(super) extern "C" fn report(vector: u8, pushed: &[u64; 5], frame_pointer: u64) -> ! {
+    let &[instruction, _, _, stack_pointer, _] = pushed;
+    let frame = Frame { instruction, stack_pointer, frame_pointer, page_table: 0 };
+    let &Handlers { on_fault, on_frame } = HANDLERS.wait();
     let (name, address) = match ExceptionVector::try_from(vector) {
+        Ok(ExceptionVector::NonMaskableInterrupt) => stuck::report_threads(frame, on_frame),
         Ok(ExceptionVector::Page) => ("page fault", Some(Cr2::read_raw())),
         Ok(ExceptionVector::Division) => ("division error", None),
         Ok(ExceptionVector::InvalidOpcode) => ("invalid instruction", None),
         Ok(ExceptionVector::GeneralProtection) => ("general protection fault", None),
-        _ => on_fault(Fault {
-            name: &format_args!("exception {vector}"),
-            instruction,
-            address: None,
-        }),
+        _ => on_fault(Fault { name: &format_args!("exception {vector}"), frame, address: None }),
     };
-    on_fault(Fault { name: &name, instruction, address })
+    on_fault(Fault { name: &name, frame, address })
 }

@@ -14,6 +14,7 @@ mod paging;
 mod run_queue;
 mod scheduler;
 mod smp;
+mod stuck;
 mod user;
 mod user_entry;
 
@@ -32,17 +33,17 @@ pub(crate) use self::paging::map_ram;
 pub use self::paging::ram_at;
 pub(crate) use self::scheduler::{enable_threads, spawn};
 pub use self::user::{Context, Execution, Registers, Trap, VECTOR_BYTES, flush_translations};
-use crate::types::FaultHandler;
+use crate::types::Handlers;
 use crate::{layout, tls};
 
 /// # Safety
 /// Called once, straight after `boot.s`.
-pub(crate) unsafe fn init(on_fault: FaultHandler) {
+pub(crate) unsafe fn init(handlers: Handlers) {
     // SAFETY: this is the only call of each, and each has what it needs from those before it. The
     // main thread's storage lies in the first GiB, which `boot.s` has mapped.
     unsafe {
         cpu::init_first(tls::init(layout::main_tls()));
-        exceptions::init(on_fault);
+        exceptions::init(handlers);
         paging::init();
     }
     apic::map();

@@ -9,12 +9,16 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use hermit_app_abi::MAX_CPUS;
+use spin::{Mutex, Once};
 
 use super::cpu::NEVER;
 use crate::types::MAX_THREADS;
 
 /// The threads that wait for a fence wait on this address, which no futex has.
 const FENCE: usize = 0;
+
+/// Only schedulers wait for the lock, so its holder is never preempted.
+pub(super) static RUN_QUEUE: Once<Mutex<RunQueue>> = Once::new();
 
 /// A thread that is not running.
 #[derive(Clone, Copy)]
@@ -91,6 +95,10 @@ impl RunQueue {
 
     pub fn make_ready(&mut self, task: Task) {
         self.ready.push_back(task);
+    }
+
+    pub fn tasks(&self) -> impl Iterator<Item = &Task> {
+        self.ready.iter().chain(self.waiting.iter().map(|waiter| &waiter.task))
     }
 
     pub fn has_ready(&self) -> bool {

@@ -7,13 +7,13 @@ use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicU32, AtomicUsize};
 
 use kernel_verbs::time::{Instant, ticks_per_second};
-use spin::{Mutex, Once};
+use spin::Mutex;
 use x86_64::instructions::interrupts;
 
 use super::apic::{self, PROXY_INTERRUPTED, WAKEUPS};
 use super::context::{self, Call, HAS_READY_THREAD, HAS_SCHEDULER, Request, call_scheduler};
 use super::cpu::{self, Cpu};
-use super::run_queue::{Decision, RunQueue, Task};
+use super::run_queue::{Decision, RUN_QUEUE, RunQueue, Task};
 use super::smp;
 use crate::layout;
 use crate::types::NewThread;
@@ -23,8 +23,6 @@ const SLICES_PER_SECOND: u64 = 500;
 /// The size of a scheduler's stack, and of the main thread's interrupt stack.
 const STACK_BYTES: usize = 32 << 10;
 
-/// Only schedulers take the lock, so its holder is never preempted.
-static RUN_QUEUE: Once<Mutex<RunQueue>> = Once::new();
 /// The threads that exist, the main one included.
 static THREADS: AtomicUsize = AtomicUsize::new(1);
 static STARTED_CPUS: AtomicUsize = AtomicUsize::new(1);

@@ -21,7 +21,7 @@ use crate::system::fill_random;
 use crate::time::CLOCK_TICKS_PER_SECOND;
 
 /// Where a position-independent program goes, and its interpreter. They are the same in each run.
-const PROGRAM: usize = 0x5555_5555_4000;
+const PROGRAM: usize = hermit_app_abi::linux::PROGRAM_ADDRESS as usize;
 const INTERPRETER: usize = 0x7f80_0000_0000;
 
 /// Gives the state in which the first thread starts.
