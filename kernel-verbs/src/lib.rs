@@ -30,6 +30,7 @@
 //! | complete | [`CompletionQueue`], [`Completion`], [`PendingRequest`] |
 //! | wait for many things | [`WaitSet`], [`Executor`], [`time`] |
 //! | connect by address | [`cm`], [`Port::resolve`] |
+//! | meet the other guests of a job | [`Job`] |
 //! | write C-style verbs | [`raw`] |
 //! | run on another kernel | [`Platform`], [`attach`] |
 //!
@@ -55,6 +56,7 @@ mod error;
 mod event;
 mod executor;
 mod in_use;
+mod job;
 mod link;
 mod memory;
 mod mutex;
@@ -95,6 +97,7 @@ pub use cq::{Completion, CompletionQueue};
 pub use error::{Error, FailedRequest, PostError, Result};
 pub use event::{AsyncEvent, Subject};
 pub use executor::{Executor, JoinHandle, Spawner};
+pub use job::Job;
 pub use link::{Counters, counters, stop_requested};
 pub use memory::{
     Buffer, Buffers, Inline, MemoryWindow, Region, RegionSlice, SharedBuffer, SharedSlice, Sink,

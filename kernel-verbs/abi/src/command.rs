@@ -18,6 +18,9 @@ pub const MAX_STREAMS: usize = 64;
 /// The most bytes that one hypercall moves on a stream.
 pub const MAX_STREAM_BYTES: usize = 16 << 10;
 
+/// The most bytes that one rank gives to a meeting of its job.
+pub const MAX_PART_BYTES: usize = 4096;
+
 /// A record that a guest sends as a hypercall.
 pub trait Command: FromBytes + IntoBytes + Immutable {
     /// Its number.
@@ -94,6 +97,7 @@ commands! {
     CM_GET_EVENT = 47, "rdma_get_cm_event", CmGetEvent -> CmEventRecord;
     ALLOC_TYPE_1_WINDOW = 48, "alloc_mw", AllocType1Window -> Keys;
     SWAP_KEYS = 49, "rereg_mr", SwapKeys -> ();
+    QUERY_JOB = 50, "query_job", QueryJob -> JobAttr;
 }
 
 wire_enum! {
@@ -391,6 +395,20 @@ wire_struct! {
         pub subject: ObjectKind,
         /// The object's handle, or the port's number.
         pub object: u32,
+    }
+
+    /// Asks for the guest's place in its job. A guest that runs alone is rank 0 of 1.
+    pub struct QueryJob {}
+
+    /// A guest's place in its job.
+    pub struct JobAttr {
+        /// Its number, from 0.
+        pub rank: u32,
+        /// The number of guests.
+        pub size: u32,
+        /// The stream on which the ranks meet, if there are several. Each writes one *part*: a length
+        /// in 4 bytes, and that many bytes. It then reads the parts of all, in the order of their ranks.
+        pub stream: u32,
     }
 
     /// Opens a granted socket. A listening one accepts its next peer, or fails with `EAGAIN`.

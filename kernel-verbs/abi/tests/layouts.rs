@@ -61,6 +61,7 @@ fn every_record_has_its_specified_layout() {
         AttachMulticast: membership;
         DetachMulticast: membership;
         Event: kind subject object;
+        JobAttr: rank size stream;
         OpenStream: stream;
         ReadStream: stream length;
         WriteStream: stream;

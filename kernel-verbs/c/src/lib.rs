@@ -20,6 +20,7 @@ mod cm;
 mod event_queue;
 mod event_thread;
 mod failure;
+mod job;
 mod per_process;
 mod sys;
 mod system;

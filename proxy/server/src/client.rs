@@ -17,7 +17,7 @@ use zerocopy::FromBytes;
 
 use crate::mapped::Mapped;
 use crate::poller::signal;
-use crate::protocol::{self, Attach, Grant, Reply, Request, Segment};
+use crate::protocol::{self, Attach, Grant, Rank, Reply, Request, Segment};
 use crate::status::Status;
 
 /// Even with every byte of their names escaped, this many fit a message.
@@ -42,6 +42,8 @@ pub struct GuestSpec<'a> {
     pub any_address: bool,
     /// A stream socket that takes a line for each verb, request and completion.
     pub trace: Option<OwnedFd>,
+    /// Its place in a job.
+    pub rank: Option<Rank>,
 }
 
 impl<'a> GuestSpec<'a> {
@@ -61,6 +63,7 @@ impl<'a> GuestSpec<'a> {
             grants: Vec::new(),
             any_address: false,
             trace: None,
+            rank: None,
         }
     }
 }
@@ -110,7 +113,7 @@ impl Connection {
 
     /// Attaches a guest, which the proxy serves until the result is dropped.
     pub fn attach(self, guest: GuestSpec<'_>) -> io::Result<Attachment> {
-        let GuestSpec { name, ram, segments, data_path, streams, grants, any_address, trace } =
+        let GuestSpec { name, ram, segments, data_path, streams, grants, any_address, trace, rank } =
             guest;
         let sockets = streams.iter().chain(&trace).map(AsFd::as_fd);
         let fds: Vec<_> = [ram].into_iter().chain(sockets).collect();
@@ -122,6 +125,7 @@ impl Connection {
                 grants,
                 any_address,
                 traced: trace.is_some(),
+                rank,
             }),
             &fds,
         )?;

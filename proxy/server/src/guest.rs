@@ -20,7 +20,7 @@ use crate::handles::Handles;
 use crate::host::Host;
 use crate::mapped::{Mapped, SubmissionRing};
 use crate::poller::{Poller, signal};
-use crate::protocol::Grant;
+use crate::protocol::{Grant, Rank};
 use crate::quota::Usage;
 use crate::ram::Ram;
 use crate::relay::{Relay, RelayState};
@@ -45,6 +45,7 @@ pub(crate) struct Guest {
     pub streams: Vec<Stream>,
     pub grants: Vec<Grant>,
     pub any_address: bool,
+    pub rank: Option<Rank>,
     pub paths: PathCache,
     pub contexts: Handles<Context>,
     pub greeted: bool,

@@ -195,6 +195,7 @@ impl Guests {
             streams: Vec::new(),
             grants: request.grants,
             any_address: request.any_address,
+            rank: request.rank,
             paths: Default::default(),
             contexts: Default::default(),
             greeted: false,

@@ -44,7 +44,7 @@ mod violation;
 
 pub use kernel_verbs_abi::mailbox::DataPath;
 pub use listener::Connector;
-pub use protocol::{Grant, MAX_GUESTS, Segment, new_socket};
+pub use protocol::{Grant, MAX_GUESTS, Rank, Segment, new_socket};
 pub use quota::Quotas;
 pub use server::{Config, Proxy};
 pub use status::{GuestStatus, QpStatus, Status, Traffic};

@@ -56,6 +56,15 @@ pub struct Grant {
     pub listens: bool,
 }
 
+/// A guest's place in a job of several. Its last stream leads to their meetings.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Rank {
+    /// Its number, from 0.
+    pub number: u32,
+    /// The number of guests in the job.
+    pub size: u32,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Attach {
     pub name: String,
@@ -67,6 +76,7 @@ pub(crate) struct Attach {
     /// The last descriptor is a stream socket for the trace.
     #[serde(default)]
     pub traced: bool,
+    pub rank: Option<Rank>,
 }
 
 impl Attach {

@@ -127,6 +127,11 @@ impl Hypercall<'_> {
             Verb::ATTACH_MULTICAST => self.run(Self::attach_multicast),
             Verb::DETACH_MULTICAST => self.run(Self::detach_multicast),
             Verb::NEXT_EVENT => self.run(Self::next_event),
+            Verb::QUERY_JOB => self.run(|this, QueryJob {}| {
+                let (rank, size) = this.guest.rank.map_or((0, 1), |rank| (rank.number, rank.size));
+                let stream = this.guest.streams.len().saturating_sub(1) as u32;
+                Ok(JobAttr { rank, size, stream })
+            }),
             Verb::OPEN_STREAM => self.run(|this, OpenStream { stream }| {
                 if granted(this.guest, stream)?.open(&this.host.poller)? {
                     this.guest.mailbox.closed_streams().fetch_and(!(1 << stream), Relaxed);
