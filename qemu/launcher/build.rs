@@ -1,7 +1,9 @@
 //! Builds the images of the benchmarks, of the conformance suite and of Hermit OS's loader, and lists
-//! them for `image.rs` to embed. It also builds the C library, for `program` to embed.
+//! them for `image.rs` to embed. It also builds the C library, for `program` to embed, and lists the
+//! files of `univerbs new`.
 
 mod image_build;
+mod package_files;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
@@ -20,6 +22,7 @@ const SOURCES: &[&str] = &[
     "kernel-verbs",
     "perftest/Cargo.toml",
     "perftest/src",
+    "qemu/launcher/template",
     "tests/conformance",
 ];
 
@@ -44,5 +47,7 @@ fn main() {
     }
     let library = built.join("libuniverbs_verbs.so");
     fs::copy(library, out_dir.join("library.so")).expect("OUT_DIR is writable");
+    let package = package_files::table(&workspace);
+    fs::write(out_dir.join("package.rs"), package).expect("OUT_DIR is writable");
     fs::write(out_dir.join("images.rs"), format!("&[{table}]")).expect("OUT_DIR is writable");
 }

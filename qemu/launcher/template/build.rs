@@ -1,0 +1,3 @@
+fn main() {
+    hermit_app_build::link_images();
+}
