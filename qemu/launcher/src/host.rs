@@ -13,9 +13,9 @@ use univerbs_device::{Description, Device};
 use univerbs_proxy::client::Connection;
 use univerbs_proxy::{Config, Connector, Proxy, Quotas};
 
-use crate::devices;
 use crate::options::Options;
 use crate::usage::refuse;
+use crate::{devices, sockets};
 
 pub struct Host {
     pub description: Description,
@@ -82,10 +82,18 @@ impl Host {
     }
 
     pub fn start(self) -> Result<Started> {
+        self.start_at(None)
+    }
+
+    /// A proxy of this command's own also takes other commands' guests, at `socket`.
+    pub fn start_at(self, socket: Option<&str>) -> Result<Started> {
         let mut proxy = match self.provider {
             Provider::Own(device, config) => Proxy::new(device, config)?,
             Provider::Service(path) => return Ok(Started::Service(path)),
         };
+        if let Some(path) = socket {
+            proxy.listen(sockets::listen_for_packets(path)?)?;
+        }
         let connector = proxy.connector()?;
         let (stop, stopper) = io::pipe()?;
         let thread = thread::Builder::new().name("proxy".into()).spawn(move || {

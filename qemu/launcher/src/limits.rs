@@ -28,3 +28,10 @@ pub fn advice(message: &str) -> Option<String> {
         ))
     })
 }
+
+/// A job's proxy holds several descriptors for each guest, and the usual soft limit is only 1,024.
+pub fn allow_all_descriptors() {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    let raised = rustix::process::Rlimit { current: limit.maximum, ..limit };
+    let _ = rustix::process::setrlimit(rustix::process::Resource::Nofile, raised);
+}

@@ -6,14 +6,18 @@ mod boot;
 mod devices;
 mod doctor;
 mod files;
+mod gdb;
 mod grants;
 mod host;
+mod job;
 mod limits;
 mod manual;
 mod memfd;
+mod new;
 mod options;
 mod pin;
 mod preload;
+mod private_directory;
 mod program;
 mod resolve;
 mod run;
@@ -36,7 +40,7 @@ use self::usage::Usage;
 
 /// RDMA verbs for unikernels: boots guests under QEMU and serves their verbs
 #[derive(Parser)]
-#[command(name = "univerbs", version, after_help = EXAMPLES)]
+#[command(name = "univerbs", version, after_help = format!("{EXAMPLES}\n\n{EXIT_STATUS}"))]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -46,9 +50,16 @@ const EXAMPLES: &str = "\
 Examples:
   univerbs lat write -a          latency of every size, with both ends in one guest
   univerbs bw send --guests 2    bandwidth between two guests
-  univerbs doctor                check this machine
+  univerbs doctor                check this machine";
 
-Exit status: 0 done, 1 the run failed, 2 bad usage, 130 interrupted.";
+const EXIT_STATUS: &str = "\
+Exit status:
+  0        done
+  1        the run failed: a guest's panic or fault, a wrong result, or trouble on the host
+  2        bad usage, or a program that cannot be run
+  130      interrupted by Ctrl-C or SIGTERM; if the guest does not stop, univerbs dies of that signal
+  128 + N  a Linux program was killed by signal N
+  other    `run` passes on the guest's own status, and for a job the first that is not 0";
 
 #[derive(Subcommand)]
 enum Command {
@@ -59,7 +70,10 @@ enum Command {
     #[command(after_help = BANDWIDTH_EXAMPLES, mut_args = hide_for(Kind::Bandwidth))]
     Bw(Box<bench::Flags>),
     /// Boot an image built on hermit-app or Hermit OS, or a Linux program
+    #[command(after_help = EXIT_STATUS)]
     Run(Box<run::Flags>),
+    /// Make a Rust package that builds an image, and has a test
+    New(new::Flags),
     /// List the RDMA devices, with their ports and GIDs
     Devices(devices::Flags),
     /// Check that this machine can run guests, and say how to mend what is wrong
@@ -86,6 +100,7 @@ fn main() -> ExitCode {
         Command::Lat(flags) => bench::main(Kind::Latency, &flags),
         Command::Bw(flags) => bench::main(Kind::Bandwidth, &flags),
         Command::Run(flags) => run::main(*flags),
+        Command::New(flags) => new::main(&flags).map(|()| 0),
         Command::Devices(flags) => devices::main(&flags).map(|()| 0),
         Command::Doctor(flags) => doctor::main(&flags),
         Command::Proxy(flags) => service::main(&flags).map(|()| 0),

@@ -17,6 +17,20 @@ pub struct Pin {
     pub proxy: Option<Cores>,
 }
 
+impl Pin {
+    /// The cores of guest `index` of `count` alone. The guests divide their list among them, unless
+    /// it has too few cores.
+    pub fn of_guest(self, index: usize, count: usize) -> Self {
+        let share = |Cores(all)| match all.len() {
+            cores if cores >= count => {
+                Cores(all[index * cores / count..(index + 1) * cores / count].into())
+            }
+            _ => Cores(all),
+        };
+        Self { guests: self.guests.map(share), proxy: None }
+    }
+}
+
 impl FromStr for Pin {
     type Err = String;
 
@@ -118,19 +132,14 @@ pub fn proxy<T>(options: &Options, start: impl FnOnce() -> Result<T>) -> Result<
     }
 }
 
-/// Calls `start`, which starts guest `index` of `count`, on that guest's cores. The guests divide
-/// the list among them, unless it has too few cores.
+/// Calls `start`, which starts guest `index` of `count`, on that guest's cores.
 pub fn guest<T>(
     options: &Options,
     index: usize,
     count: usize,
     start: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
-    match options.pin.as_ref().and_then(|pin| pin.guests.as_ref()) {
-        Some(Cores(all)) if all.len() >= count => {
-            Cores(all[index * all.len() / count..(index + 1) * all.len() / count].into())
-                .visit(start)
-        }
+    match options.pin.clone().and_then(|pin| pin.of_guest(index, count).guests) {
         Some(cores) => cores.visit(start),
         None => start(),
     }

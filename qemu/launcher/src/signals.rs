@@ -1,22 +1,33 @@
-//! Ctrl-C and SIGTERM: a request to stop in order, with a time limit.
+//! Signals. For a guest, Ctrl-C and SIGTERM are a request to stop in order, with a time limit. To a
+//! child that handles its own, they are passed on.
 
 use std::io::{self, PipeReader};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::AtomicI32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 use std::time::Duration;
 
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use rustix::process::Signal;
+use signal_hook::consts::signal::*;
+use signal_hook::iterator::exfiltrator::WithRawSiginfo;
+use signal_hook::iterator::{Signals, SignalsInfo};
 use signal_hook::low_level::emulate_default_handler;
 
 static PIPE: OnceLock<PipeReader> = OnceLock::new();
-static HAS_COME: AtomicBool = AtomicBool::new(false);
+/// The first signal, or 0.
+static SIGNAL: AtomicI32 = AtomicI32::new(0);
 
 /// Whether a signal has come since the first call of [`watch`].
 pub fn has_come() -> bool {
-    HAS_COME.load(Relaxed)
+    SIGNAL.load(SeqCst) != 0
+}
+
+/// Dies of the signal that has come, as a shell expects.
+pub fn die() {
+    let _ = emulate_default_handler(SIGNAL.load(SeqCst));
 }
 
 /// Returns a pipe that reads end-of-file from the first signal on. If the process is still there
@@ -30,11 +41,34 @@ pub fn watch(grace: Duration) -> io::Result<&'static PipeReader> {
     let (reader, writer) = io::pipe()?;
     thread::Builder::new().name("signals".into()).spawn(move || {
         if let Some(signal) = signals.forever().next() {
-            HAS_COME.store(true, Relaxed);
+            SIGNAL.store(signal, SeqCst);
             drop(writer);
             thread::sleep(grace);
-            let _ = emulate_default_handler(signal);
+            die();
         }
     })?;
     Ok(PIPE.get_or_init(|| reader))
+}
+
+/// The signals that a launcher passes on to its children.
+pub struct Forwarded(SignalsInfo<WithRawSiginfo>);
+
+impl Forwarded {
+    /// Catches what users and batch systems send to a job. Call it before the children start.
+    pub fn new() -> io::Result<Self> {
+        let signals = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGCHLD];
+        SignalsInfo::new(signals).map(Self)
+    }
+
+    /// Waits until a child has changed its state or a signal has come, and gives those to pass on.
+    /// The terminal's are not among them: they have reached the whole process group already.
+    pub fn wait(&mut self) -> impl Iterator<Item = Signal> {
+        let sent = self.0.wait().filter(|info| info.si_signo != SIGCHLD && info.si_code <= 0);
+        sent.filter_map(|info| Signal::from_named_raw(info.si_signo))
+    }
+}
+
+/// A child's status, as a shell would report it.
+pub fn shell_status(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }

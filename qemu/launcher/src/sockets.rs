@@ -1,4 +1,4 @@
-//! The TCP sockets that the command line grants to a guest.
+//! Opening sockets: those that the command line grants to a guest, and the launcher's own.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
@@ -6,10 +6,11 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rustix::net::sockopt;
+use rustix::net::{self, SocketAddrUnix, sockopt};
 use socket2::{Domain, Socket, Type};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const BACKLOG: i32 = 1024;
 
 /// A peer whose machine dies sends no reset, and is noticed after about a minute this way.
 pub fn keep_alive(socket: OwnedFd) -> io::Result<OwnedFd> {
@@ -52,4 +53,12 @@ pub fn connect_from(
     outcome
         .and_then(|stream| keep_alive(stream.into()))
         .with_context(|| format!("cannot connect to {shown}: start its server first"))
+}
+
+/// A Unix socket of the kind that the proxy speaks on.
+pub fn listen_for_packets(path: &str) -> io::Result<OwnedFd> {
+    let listener = univerbs_proxy::new_socket()?;
+    net::bind(&listener, &SocketAddrUnix::new(path)?)?;
+    net::listen(&listener, BACKLOG)?;
+    Ok(listener)
 }

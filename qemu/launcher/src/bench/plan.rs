@@ -58,7 +58,7 @@ impl<'a> Planner<'a> {
                 cpus: 1,
                 streams: sockets.next().into_iter().collect(),
                 grants: directions.iter().filter_map(grant).chain(source.clone()).collect(),
-                files: Default::default(),
+                ..Plan::default()
             }
         };
         Ok(ends.iter().map(plan).collect())

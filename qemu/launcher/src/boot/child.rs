@@ -6,13 +6,13 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitStatus};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::thread;
 use std::time::Duration;
+use std::{fs, thread};
 
-use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::io::{Errno, FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::{
-    Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, kill_process,
-    set_parent_process_death_signal, waitid,
+    PTracer, Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, kill_process,
+    set_parent_process_death_signal, set_ptracer, waitid,
 };
 
 /// Killed when dropped, and by Linux when the thread that started it dies.
@@ -46,6 +46,27 @@ impl Child {
         };
         // SAFETY: `prepare` only makes system calls, which is allowed between fork and exec.
         unsafe { command.pre_exec(prepare) }.spawn().map(|child| Self(child.into()))
+    }
+
+    /// After [`trap_at_start`]: leaves the child stopped at its first instruction, for a debugger.
+    pub fn hand_over_to_debugger(&self) -> io::Result<()> {
+        let pid = Pid::from_child(&self.lock());
+        retry_on_intr(|| waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED))?;
+        // SAFETY: this request touches no memory.
+        checked(unsafe {
+            libc::ptrace(libc::PTRACE_DETACH, pid.as_raw_pid(), 0_usize, libc::SIGSTOP as usize)
+        })
+    }
+
+    /// Sends `signal` to each of the child's threads.
+    pub fn signal_threads(&self, signal: i32) {
+        let id = self.id();
+        for thread in fs::read_dir(format!("/proc/{id}/task")).into_iter().flatten().flatten() {
+            if let Ok(thread) = thread.file_name().to_string_lossy().parse::<i32>() {
+                // SAFETY: the call touches no memory.
+                unsafe { libc::syscall(libc::SYS_tgkill, id, thread, signal) };
+            }
+        }
     }
 
     /// Kills the child unless it is ending already, and gives its status.
@@ -86,6 +107,23 @@ impl Child {
     fn lock(&self) -> MutexGuard<'_, std::process::Child> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Makes the child of `command` stop once it has loaded its program, and lets any of this user's
+/// processes debug it.
+pub fn trap_at_start(command: &mut Command) {
+    let prepare = || {
+        // It fails on a kernel without Yama, which has no such limit.
+        let _ = set_ptracer(PTracer::Any);
+        // SAFETY: this request touches no memory.
+        checked(unsafe { libc::ptrace(libc::PTRACE_TRACEME, 0, 0_usize, 0_usize) })
+    };
+    // SAFETY: `prepare` only makes system calls, which is allowed between fork and exec.
+    unsafe { command.pre_exec(prepare) };
+}
+
+fn checked(result: libc::c_long) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
 /// The counter that a child's clock is made of. A VM's runs at the same rate.

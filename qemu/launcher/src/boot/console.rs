@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
-use hermit_app_abi::ConsoleSlot;
+use hermit_app_abi::{ConsoleSlot, Frame};
+use zerocopy::FromBytes;
 
 use super::exit_trailer::ExitTrailer;
 use super::output::OutputSink;
@@ -20,12 +21,14 @@ pub enum State {
 }
 
 pub struct Console {
-    guest: usize,
+    pub guest: usize,
     /// QEMU's debug port. hermit-app puts its output in slots of its RAM, and writes their numbers
     /// here. Hermit OS writes a benchmark's records here.
     port: UnixStream,
     /// The serial port, on which Hermit OS prints.
     serial: Option<(UnixStream, ExitTrailer)>,
+    /// The threads whose backtraces are still to be printed.
+    pub frames: Vec<Frame>,
 }
 
 /// Reads without waiting. Returns `None` once the other end is closed.
@@ -40,7 +43,8 @@ fn read<'a>(mut socket: &UnixStream, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
 impl Console {
     pub fn new(guest: usize, port: UnixStream, serial: Option<UnixStream>) -> io::Result<Self> {
         serial.iter().chain([&port]).try_for_each(|socket| socket.set_nonblocking(true))?;
-        Ok(Self { guest, port, serial: serial.map(|socket| (socket, ExitTrailer::default())) })
+        let serial = serial.map(|socket| (socket, ExitTrailer::default()));
+        Ok(Self { guest, port, serial, frames: Vec::new() })
     }
 
     pub fn sources(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
@@ -67,7 +71,12 @@ impl Console {
         }
     }
 
-    fn relay_slots(&self, numbers: &[u8], ram: &Ram, output: &mut dyn OutputSink) -> Result<State> {
+    fn relay_slots(
+        &mut self,
+        numbers: &[u8],
+        ram: &Ram,
+        output: &mut dyn OutputSink,
+    ) -> Result<State> {
         for &number in numbers {
             let slot = ram.take_slot(number)?;
             let bytes = &slot.bytes[..usize::from(slot.length).min(ConsoleSlot::CAPACITY)];
@@ -75,6 +84,7 @@ impl Console {
                 ConsoleSlot::STDOUT => output.stdout(self.guest, bytes)?,
                 ConsoleSlot::STDERR => output.stderr(self.guest, bytes)?,
                 ConsoleSlot::EXIT => return Ok(State::Exited(slot.bytes[0])),
+                ConsoleSlot::FRAME => self.frames.extend(Frame::read_from_bytes(bytes).ok()),
                 _ => {}
             }
         }

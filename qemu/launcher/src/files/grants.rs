@@ -105,7 +105,6 @@ impl Grants {
 
     /// Lets a Linux program listen on any port of 127.0.0.1, and connect to those on which the
     /// guests of the job `name` listen.
-    #[allow(dead_code, reason = "`run` starts no jobs yet")]
     pub fn add_job(&mut self, name: &str) {
         self.network.job = Some(Job::new(name));
     }

@@ -14,7 +14,7 @@ use rustix::net::{
 };
 use rustix::process::{Resource, getrlimit};
 use univerbs_proxy::client::{Attachment, GuestSpec};
-use univerbs_proxy::{DataPath, Grant, Segment};
+use univerbs_proxy::{DataPath, Grant, Rank, Segment};
 
 use crate::boot::ram_file;
 use crate::host::Started;
@@ -33,6 +33,9 @@ pub struct Attacher {
     grants: Vec<Grant>,
     paths: Sources,
     traces: bool,
+    rank: Option<Rank>,
+    /// The stream to the meetings of its job, if it has one.
+    streams: Vec<OwnedFd>,
 }
 
 /// Waits until one of `sources` is readable or closed, and returns the index of the first.
@@ -50,12 +53,28 @@ fn send(socket: &OwnedFd, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> io::Result<us
 }
 
 impl Attacher {
-    pub fn new(options: &Options, proxy: Started, grants: Vec<Grant>) -> Result<Self> {
+    pub fn new(
+        options: &Options,
+        proxy: Started,
+        grants: Vec<Grant>,
+        job: Option<(Rank, OwnedFd)>,
+    ) -> Result<Self> {
+        let (rank, stream) = job.unzip();
+        let streams = stream.into_iter().collect();
         let limits = [Resource::As, Resource::Fsize].map(|resource| getrlimit(resource).current);
         // One half of the file is for the library's own pages.
         let ram_bytes = if limits == [None; 2] { RAM_BYTES } else { 2 * options.memory };
         let (data_path, paths) = (options.data_path.into(), options.preload.sources()?);
-        Ok(Self { proxy, ram_bytes, data_path, grants, paths, traces: options.trace })
+        Ok(Self {
+            proxy,
+            ram_bytes,
+            data_path,
+            grants,
+            paths,
+            traces: options.trace,
+            rank,
+            streams,
+        })
     }
 
     /// Serves the clients of `listener` on threads of `scope`, until the result is dropped.
@@ -103,6 +122,7 @@ impl Attacher {
         let whole = vec![Segment { address: 0, offset: 0, length: self.ram_bytes }];
         let mut spec = GuestSpec::new(&name, ram.as_fd(), whole, self.data_path);
         (spec.grants, spec.any_address) = (self.grants.clone(), true);
+        (spec.rank, spec.streams) = (self.rank, &self.streams);
         let trace;
         (trace, spec.trace) = self.traces.then(Trace::start).transpose()?.unzip();
         let attachment =

@@ -1,23 +1,21 @@
 //! The directory in which a program finds its libraries, and the socket by which it attaches.
 
 use std::ffi::OsString;
-use std::fs::{File, Permissions};
+use std::fs::File;
 use std::io::Write;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{PermissionsExt, symlink};
-use std::{env, io, process};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::symlink;
+use std::{env, io};
 
 use hermit_app_abi::process::{DIRECTORY_VARIABLE, SOCKET};
-use rustix::net::{SocketAddrUnix, bind, listen};
-use tempfile::TempDir;
 
-use crate::memfd;
+use crate::private_directory::{PrivateDirectory, path_of};
+use crate::{memfd, sockets};
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/library.so"));
 /// ld.so loads one file once, whatever its names. The vendors' libraries are among these because
 /// the stock ones need the private parts of the stock libibverbs.
 const NAMES: [&str; 4] = ["libibverbs.so.1", "librdmacm.so.1", "libmlx5.so.1", "libefa.so.1"];
-const BACKLOG: i32 = 1024;
 
 /// It holds only links and a socket, and is removed when dropped.
 pub struct Directory {
@@ -26,13 +24,7 @@ pub struct Directory {
     listener: OwnedFd,
     /// In memory, so that it can be executed however the temporary directory is mounted.
     _library: File,
-    _handle: File,
-    _directory: TempDir,
-}
-
-/// The path by which the launcher's descendants reach its open `file`.
-fn path_of(file: &File) -> String {
-    format!("/proc/{}/fd/{}", process::id(), file.as_raw_fd())
+    _directory: PrivateDirectory,
 }
 
 /// The one file that stands in for libibverbs and its relatives.
@@ -43,17 +35,12 @@ pub fn library() -> io::Result<File> {
 }
 
 impl Directory {
-    pub fn new() -> io::Result<Self> {
-        let private = Permissions::from_mode(0o700);
-        let directory =
-            tempfile::Builder::new().prefix("univerbs-").permissions(private).tempdir()?;
-        let (handle, library) = (File::open(&directory)?, library()?);
-        let path = path_of(&handle);
+    pub fn new() -> anyhow::Result<Self> {
+        let (directory, library) = (PrivateDirectory::new()?, library()?);
+        let path = directory.short_path(".");
         NAMES.iter().try_for_each(|name| symlink(path_of(&library), format!("{path}/{name}")))?;
-        let listener = univerbs_proxy::new_socket()?;
-        bind(&listener, &SocketAddrUnix::new(format!("{path}/{SOCKET}"))?)?;
-        listen(&listener, BACKLOG)?;
-        Ok(Self { path, listener, _library: library, _handle: handle, _directory: directory })
+        let listener = sockets::listen_for_packets(&directory.short_path(SOCKET))?;
+        Ok(Self { path, listener, _library: library, _directory: directory })
     }
 
     pub fn listener(&self) -> BorrowedFd<'_> {

@@ -8,7 +8,7 @@ mod messages;
 mod monitor;
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus, Stdio};
 
@@ -59,6 +59,16 @@ impl Qemu {
         state
     }
 
+    /// Sends every processor an NMI.
+    pub fn inject_nmi(&self) {
+        self.monitor.inject_nmi();
+    }
+
+    /// Whether the VM is stopped and its time stamp counter is not. TCG stops that too.
+    pub fn loses_time(&self) -> bool {
+        self.monitor.is_stopped && self.accelerator == Accelerator::Kvm
+    }
+
     /// Says why QEMU has ended with `status` while the guest was still running.
     pub fn explain_exit(&mut self, status: ExitStatus) -> anyhow::Error {
         self.messages.relay();
@@ -102,17 +112,19 @@ pub struct Vm<'a> {
     pub port: UnixStream,
     /// Takes what it writes to the serial port, if it has one.
     pub serial: Option<UnixStream>,
+    /// With this, the VM does not start until gdb has connected here.
+    pub gdb: Option<UnixListener>,
 }
 
 pub fn spawn(vm: Vm<'_>) -> Result<(Child, Qemu)> {
-    let Vm { accelerator, image, arguments, cpus, ram, device, port, serial } = vm;
+    let Vm { accelerator, image, arguments, cpus, ram, device, port, serial, gdb } = vm;
     let program = installation::find().map_err(unusable)?;
     let (messages, qemu_messages) = UnixStream::pair()?;
     let (monitor, qemu_monitor) = UnixStream::pair()?;
     let (ivshmem, qemu_ivshmem) = UnixStream::pair()?;
     ivshmem::offer(&ivshmem, device, accelerator)
         .context("cannot pass the hypercall device to QEMU")?;
-    let (monitor, messages) = (Monitor::new(monitor)?, Messages::new(messages)?);
+    let (monitor, messages) = (Monitor::new(monitor, gdb.is_some())?, Messages::new(messages)?);
 
     let (accel, cpu) = match (accelerator, image.kernel) {
         (Accelerator::Kvm, _) => (KVM, "host"),
@@ -150,6 +162,11 @@ pub fn spawn(vm: Vm<'_>) -> Result<(Child, Qemu)> {
     for (id, socket) in sockets.into_iter().chain(serial.iter().map(|socket| ("serial", socket))) {
         command.args(["-chardev", &format!("socket,id={id},fd={}", socket.as_raw_fd())]);
         inherited.push(socket.as_fd());
+    }
+    if let Some(listener) = &gdb {
+        let chardev = format!("socket,id=gdb,fd={},server=on,wait=off", listener.as_raw_fd());
+        command.args(["-S", "-chardev", &chardev, "-gdb", "chardev:gdb"]);
+        inherited.push(listener.as_fd());
     }
     command.args(["-mon", "chardev=monitor,mode=control"]);
     command.args(["-device", &format!("isa-debugcon,chardev=console,iobase={CONSOLE_PORT:#x}")]);

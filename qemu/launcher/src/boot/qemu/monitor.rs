@@ -12,12 +12,20 @@ const QUERY_STATUS: &[u8] = br#"{"execute": "query-status"}"#;
 pub struct Monitor {
     socket: BufReader<UnixStream>,
     line: Vec<u8>,
+    /// gdb may stop the VM.
+    is_debugged: bool,
+    pub is_stopped: bool,
 }
 
 impl Monitor {
-    pub fn new(socket: UnixStream) -> io::Result<Self> {
+    pub fn new(socket: UnixStream, is_debugged: bool) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self { socket: BufReader::new(socket), line: Vec::new() })
+        Ok(Self {
+            socket: BufReader::new(socket),
+            line: Vec::new(),
+            is_debugged,
+            is_stopped: false,
+        })
     }
 
     /// Handles what QEMU has sent, and fails if the VM has stopped. The end of the socket is no
@@ -30,7 +38,12 @@ impl Monitor {
         Ok(())
     }
 
-    fn handle(&self, message: &Value) -> Result<()> {
+    /// Sends every processor an NMI.
+    pub fn inject_nmi(&self) {
+        let _ = self.socket.get_ref().write_all(br#"{"execute": "inject-nmi"}"#);
+    }
+
+    fn handle(&mut self, message: &Value) -> Result<()> {
         let send = |command: &[u8]| drop(self.socket.get_ref().write_all(command));
         if message["QMP"].is_object() {
             send(br#"{"execute": "qmp_capabilities"}"#);
@@ -38,9 +51,13 @@ impl Monitor {
             send(QUERY_STATUS);
         } else if message["event"] == "STOP" {
             send(QUERY_STATUS);
+            self.is_stopped = true;
+        } else if message["event"] == "RESUME" {
+            self.is_stopped = false;
         }
         match message["return"]["status"].as_str() {
             None | Some("running") => Ok(()),
+            Some("prelaunch" | "paused" | "debug") if self.is_debugged => Ok(()),
             Some("internal-error") => {
                 bail!(
                     "the VM stopped with an internal error: KVM cannot run the guest here; use --accel tcg"
@@ -66,7 +83,7 @@ mod tests {
     #[test]
     fn a_vm_that_kvm_cannot_run_is_noticed() {
         let (ours, mut qemu) = UnixStream::pair().unwrap();
-        let mut monitor = Monitor::new(ours).unwrap();
+        let mut monitor = Monitor::new(ours, false).unwrap();
         qemu.write_all(b"{\"return\": {\"status\": \"running\"}}\r\n{\"return\": ").unwrap();
         monitor.check().unwrap();
         qemu.write_all(b"{\"status\": \"internal-error\"}}\r\n").unwrap();
