@@ -20,10 +20,10 @@
 
 /* Makes a system call, and prints its result or its error. */
 #define CALL(name, ...) \
-    report(#name "(" #__VA_ARGS__ ")", syscall(SYS_##name __VA_OPT__(, ) __VA_ARGS__), 1)
+    report(#name "(" #__VA_ARGS__ ")", syscall(SYS_##name, ##__VA_ARGS__), 1)
 /* The same for a call whose result varies, such as an address. It prints "ok" for any. */
 #define TRY(name, ...) \
-    report(#name "(" #__VA_ARGS__ ")", syscall(SYS_##name __VA_OPT__(, ) __VA_ARGS__), 0)
+    report(#name "(" #__VA_ARGS__ ")", syscall(SYS_##name, ##__VA_ARGS__), 0)
 /* Prints a number. */
 #define SHOW(value) printf("%s = %lld\n", #value, (long long)(value))
 /* Prints a string. */

@@ -99,7 +99,7 @@ static void check_sending(void) {
 }
 
 static void check_handlers(void) {
-    stack_t stack;
+    stack_t stack = {0};
     CALL(sigaltstack, &(stack_t){alternate, 0, 100}, NULL);
     CALL(sigaltstack, &(stack_t){alternate, 9, sizeof alternate}, NULL);
     CALL(sigaltstack, &(stack_t){alternate, 0, sizeof alternate}, &stack);
