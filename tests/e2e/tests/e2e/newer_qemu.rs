@@ -30,6 +30,12 @@ fn every_benchmark_verifies_its_traffic() {
 }
 
 #[test]
+fn a_linux_program_boots() {
+    let finished = on_newer_qemu("run -d soft0 ibv_devinfo").success();
+    assert!(finished.stdout.contains("PORT_ACTIVE") && finished.stderr.is_empty(), "{finished}");
+}
+
+#[test]
 fn hermit_os_runs_threads() {
     let finished = on_newer_qemu(&format!("run {} -d soft0", hermit_os_image("threads"))).success();
     assert_eq!(finished.stdout, "3 threads drew 300 different tickets on soft0\n");

@@ -165,18 +165,17 @@ fn perftest_against_native(flags: &str, program: &str, unikernel_serves: bool) {
 
 #[test]
 #[ignore = "needs rxe"]
-fn perftest_and_rping_pair_with_native_ones_on_rxe() {
-    for unikernel_serves in [true, false] {
-        for program in ["ib_write_bw", "ib_send_lat"] {
-            perftest_against_native("--accel tcg", program, unikernel_serves);
-        }
-        let rping = ["-s", "-c"].map(|role| format!("rping {role} -a 192.0.2.1 -p PORT -C 3 -Vv"));
-        against_native("--accel tcg", [&rping[0], &rping[1]], unikernel_serves, "rdma-ping-2");
-    }
+fn perftest_pairs_with_a_native_one_on_rxe() {
+    perftest_against_native("--accel tcg", "ib_send_lat", true);
 }
 
+/// In the lab a program starts several times faster under KVM than under TCG.
 #[test]
 #[ignore = "needs kvm"]
-fn perftest_under_kvm_pairs_with_a_native_one_on_rxe() {
-    perftest_against_native("--accel kvm", "ib_write_bw", false);
+fn perftest_and_rping_pair_with_native_ones_on_rxe_in_both_roles() {
+    for unikernel_serves in [true, false] {
+        perftest_against_native("--accel kvm", "ib_write_bw", unikernel_serves);
+        let rping = ["-s", "-c"].map(|role| format!("rping {role} -a 192.0.2.1 -p PORT -C 3 -Vv"));
+        against_native("--accel kvm", [&rping[0], &rping[1]], unikernel_serves, "rdma-ping-2");
+    }
 }
