@@ -37,9 +37,11 @@ fn span(start: *const u8, bytes: usize) -> Outcome<Span> {
     if bytes == 0 {
         return Ok(Span::default());
     }
-    let offset = memory::ram_offset(start.addr()).ok_or(EFAULT)?;
-    let is_apart = |at: &usize| memory::ram_offset(start.addr() + at) != Some(offset + *at as u64);
-    let first_page = PAGE_BYTES - start.addr() % PAGE_BYTES;
+    // The launcher reaches the buffer by this number, and the compiler must know that it can.
+    let start = start.expose_provenance();
+    let offset = memory::ram_offset(start).ok_or(EFAULT)?;
+    let is_apart = |at: &usize| memory::ram_offset(start + at) != Some(offset + *at as u64);
+    let first_page = PAGE_BYTES - start % PAGE_BYTES;
     let end = (first_page..bytes).step_by(PAGE_BYTES).find(is_apart).unwrap_or(bytes);
     Ok(Span { offset, bytes: end as u64 })
 }
