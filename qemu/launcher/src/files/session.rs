@@ -435,7 +435,9 @@ impl Session {
         let moved = |path: &Path, from: &Path, to: &Path| -> Option<PathBuf> {
             Some(to.iter().chain(path.strip_prefix(from).ok()?).collect())
         };
-        for (_, Handle { path, .. }) in &mut self.handles {
+        // A path that is too long to use is left, or renames could make it grow without end.
+        let paths = self.handles.iter_mut().map(|(_, handle)| &mut handle.path);
+        for path in paths.filter(|path| path.as_os_str().len() <= MAX_PATH_BYTES) {
             let back = || moved(path, &to, &from).filter(|_| flags.contains(RenameFlags::EXCHANGE));
             if let Some(new) = moved(path, &from, &to).or_else(back) {
                 *path = new;
