@@ -4,6 +4,8 @@
 //! `grants` builds a `view`, the tree that the guest sees. `server` takes the guest's calls from its
 //! `memory`, and `session` carries them out, with `paths` for those that name a path.
 
+#[cfg(test)]
+mod fuzz;
 mod grants;
 mod handle;
 mod job;
