@@ -125,7 +125,7 @@ fn random_calls_change_and_show_nothing_that_is_not_granted() {
         }
         assert_eq!(states(), before, "seed {seed}");
     }
-    // Chance finds none of the requests of a query.
+    // A query needs the number of an `ioctl`, which is not among the arguments that are drawn.
     let missed: Vec<_> =
         (1..=Operation::Poll as u32).filter(|it| !succeeded.contains(it)).collect();
     assert_eq!(missed, [Operation::Query as u32], "these calls never succeeded");

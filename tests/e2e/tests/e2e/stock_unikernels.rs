@@ -71,26 +71,31 @@ fn perftest_through_the_connection_manager_and_with_events() {
 #[test]
 fn perftest_by_duration() {
     let site = Site::new();
-    for program in ["ib_write_lat", "ib_read_lat", "ib_send_bw", "ib_atomic_bw --cpu_util"] {
-        with_itself(&site, &format!("{program} -F -D 1"), 2, "#iterations");
+    for program in perftest_programs() {
+        with_itself(&site, &format!("{program} -F -D 1 --cpu_util"), 2, "#iterations");
     }
 }
 
 /// A second thread prints the rows, while the first keeps the guest's one processor busy.
 #[test]
 fn perftest_until_ctrl_c() {
-    let site = Site::new();
-    let [server, client] = ends("", "ib_write_bw -F -s 777 -D 1 --run_infinitely");
-    let mut server = site.start(&server);
-    site.wait_until_it_listens(&mut server);
-    let mut client = site.start(&client);
-    eventually("it prints two rows", || {
-        client.stdout().matches("\n 777 ").count() >= 2 || client.has_ended()
-    });
-    assert!(!client.has_ended(), "{}", client.finish());
-    for end in [client, server] {
-        end.signal(Signal::INT);
-        end.finish().fails(130, "");
+    for program in perftest_programs().filter(|program| program.ends_with("bw")) {
+        let site = Site::new();
+        let [server, client] = ends("", &format!("{program} -F -D 1 --run_infinitely"));
+        let mut server = site.start(&server);
+        site.wait_until_it_listens(&mut server);
+        let mut client = site.start(&client);
+        eventually("it prints two rows", || {
+            let table = client.stdout().split_once("MsgRate").map(|(_, it)| it.lines().count());
+            table > Some(2) || client.has_ended()
+        });
+        assert!(!client.has_ended(), "{}", client.finish());
+        for end in [server, client] {
+            end.signal(Signal::INT);
+            // The second may notice first that its peer has gone.
+            let end = end.finish();
+            assert!(matches!(end.status.code(), Some(130 | 1)), "{end}");
+        }
     }
 }
 
