@@ -4,12 +4,15 @@ use alloc::format;
 use alloc::string::String;
 
 use hermit_app::{env, eprintln};
+use hermit_app_abi::linux as ours;
 use linux_raw_sys::general as linux;
 use spin::Once;
+use syscalls::Sysno;
 
 use crate::errno::Result;
 use crate::user;
 
+/// `--trace` sets it.
 const VARIABLE: &str = "UNIVERBS_TRACE";
 
 /// Notes a call that `thread` has made.
@@ -20,9 +23,21 @@ pub fn note(thread: u32, number: u32, arguments: [usize; 6], outcome: Result) {
         let [a, b, c, d, ..] = arguments;
         let outcome = outcome.map_or_else(|errno| format!("{errno}"), |it| format!("{it:#x}"));
         let path = path_of(number, arguments).unwrap_or_default();
+        let name = name_of(number).map_or_else(|| format!("call_{number}"), String::from);
         eprintln!(
-            "thread {thread}: call {number}({a:#x}, {b:#x}, {c:#x}, {d:#x}) = {outcome}{path}"
+            "trace: thread {thread}: {name}({a:#x}, {b:#x}, {c:#x}, {d:#x}) = {outcome}{path}"
         );
+    }
+}
+
+fn name_of(number: u32) -> Option<&'static str> {
+    match number {
+        ours::SLEEP => Some("univerbs_sleep"),
+        ours::END_SLEEP => Some("univerbs_end_sleep"),
+        ours::PHYSICAL_ADDRESS => Some("univerbs_physical_address"),
+        ours::PIN => Some("univerbs_pin"),
+        ours::UNPIN => Some("univerbs_unpin"),
+        _ => Sysno::new(number as usize).map(|call| call.name()),
     }
 }
 

@@ -45,9 +45,10 @@ fn same_as_on_linux(program: &str, flags: &str) -> Finished {
     guest
 }
 
-/// The numbers of the calls in the lines of `UNIVERBS_TRACE`.
-fn traced_calls(trace: &str) -> impl Iterator<Item = u32> {
-    trace.lines().filter_map(|line| line.split_once(": call ")?.1.split('(').next()?.parse().ok())
+/// The names of the system calls in the lines of `--trace`.
+fn traced_calls(trace: &str) -> impl Iterator<Item = &str> {
+    let calls = trace.lines().filter_map(|line| line.strip_prefix("trace: thread "));
+    calls.filter_map(|line| line.split_once(": ")?.1.split('(').next())
 }
 
 /// The names that follow `__NR_` in the source under `directory`.
@@ -59,17 +60,12 @@ fn calls_named_in(directory: &Path) -> BTreeSet<String> {
 #[test]
 fn every_served_call_is_checked_and_does_as_on_linux() {
     let program = plain_c_program("system_calls", &[]);
-    let checker = same_as_on_linux(&program, "--cpus 2 --env UNIVERBS_TRACE=1");
-    let unserved = univerbs!("run -d soft0 --env UNIVERBS_TRACE=1 {} -- unserved", probe());
-    let made: BTreeSet<_> = traced_calls(&(checker.stderr + &unserved.stderr)).collect();
-
-    let header = fs::read_to_string("/usr/include/x86_64-linux-gnu/asm/unistd_64.h").unwrap();
-    let number = |name: &str| -> u32 {
-        let rest = header.split_once(&format!("__NR_{name} ")).expect("Linux has the call").1;
-        rest.lines().next().unwrap().parse().unwrap()
-    };
+    let checker = same_as_on_linux(&program, "--cpus 2 --trace");
+    let unserved = univerbs!("run -d soft0 --trace {} -- unserved", probe());
+    let trace = checker.stderr + &unserved.stderr;
+    let made: BTreeSet<_> = traced_calls(&trace).collect();
     let served = calls_named_in(&workspace().join("hermit-app/linux/src"));
-    let missed: Vec<_> = served.iter().filter(|name| !made.contains(&number(name))).collect();
+    let missed: Vec<_> = served.iter().filter(|name| !made.contains(name.as_str())).collect();
     // Three never return, so the trace lacks them. The others bound a range that is only refused.
     assert_eq!(missed, ["exit", "exit_group", "fremovexattr", "rt_sigreturn", "setxattr"]);
 }
@@ -187,20 +183,20 @@ fn the_c_library_keeps_its_promises_in_a_unikernel() {
 
 #[test]
 fn memory_is_registered_in_place_and_traffic_needs_no_call() {
-    const SCHED_YIELD: u32 = 24;
     let line = format!("run -d soft0 --memory 128M {}", c_program("pinning"));
     assert!(univerbs!("{line}").success().stdout.ends_with("all passed\n"));
 
     let others = "any_memory_is_registered_in_place a_region_keeps_its_frames_and_no_others \
         frames_are_free_after_the_last_region";
+    // With `--trace` the guest would wait for its requests to be printed.
     let trace = univerbs!("{line} --env UNIVERBS_TRACE=1 -- {others}").success().stderr;
     let (_, rest) = trace.split_once("before-traffic").unwrap();
     let during = rest.split_once("after-traffic").unwrap().0.rsplit_once('\n').unwrap().0;
     // The library yields when the device keeps it waiting for long, as on a loaded machine.
-    let of_the_program = during.lines().filter(|line| line.starts_with("thread 2:"));
+    let of_the_program = during.lines().filter(|line| line.starts_with("trace: thread 2:"));
     let calls: Vec<_> =
-        of_the_program.flat_map(traced_calls).filter(|&it| it != SCHED_YIELD).collect();
-    assert_eq!(calls, [0; 0]);
+        of_the_program.flat_map(traced_calls).filter(|&it| it != "sched_yield").collect();
+    assert_eq!(calls, [""; 0]);
 }
 
 /// The runtime greets the proxy, and then the program's library does.
