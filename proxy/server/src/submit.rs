@@ -186,8 +186,8 @@ impl<'payload> Poster<'_, 'payload, '_> {
         }
         if self.qp != qp.id {
             self.flush()?;
-            (self.qp, self.qp_number) = (qp.id, qp.number);
         }
+        (self.qp, self.qp_number) = (qp.id, qp.number);
         let named = move |bits: u64| body(objects, Handle { bits: bits as u32 });
         match opcode {
             _ if qp.transport == QpType::UD => self.add_each(source, form, 0, |head, _| {

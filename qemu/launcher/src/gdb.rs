@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use elf::ElfStream;
+use elf::ElfBytes;
 use elf::abi::ET_DYN;
 use elf::endian::LittleEndian;
 
@@ -21,8 +21,8 @@ const LONGEST_LOOK_PERIOD: Duration = Duration::from_secs(1);
 
 /// Where a VM runs to once gdb is attached. Before that its program is not in memory.
 pub enum Start {
-    /// hermit-app's call of `main`.
-    HermitAppMain,
+    /// hermit-app's first function in 64-bit mode.
+    HermitApp,
     /// The entry point. A position-independent program is loaded at this address.
     Entry(u64),
 }
@@ -48,17 +48,20 @@ impl Gdb {
 
     pub fn invite_to_vm(&self, start: Start) -> Result<()> {
         let [program, socket] = ["program", "socket"].map(|name| self.directory.short_path(name));
-        let header = ElfStream::<LittleEndian, _>::open_stream(fs::File::open(&program)?);
-        let header = header.context("--gdb needs an ELF file")?.ehdr;
-        let (base, place) = match start {
-            Start::HermitAppMain => (0, "hermit_app_main".into()),
-            Start::Entry(base) => {
-                let base = if header.e_type == ET_DYN { base } else { 0 };
-                (base, format!("*{:#x}", base.wrapping_add(header.e_entry)))
+        let bytes = fs::read(&program)?;
+        let elf = ElfBytes::minimal_parse(&bytes).context("--gdb needs an ELF file")?;
+        let (base, address) = match start {
+            Start::HermitApp => {
+                (0, hermit_app_start(&elf).context("--gdb needs the image's symbols")?)
             }
+            Start::Entry(base) if elf.ehdr.e_type == ET_DYN => (base, elf.ehdr.e_entry),
+            Start::Entry(_) => (0, elf.ehdr.e_entry),
         };
+        let load = if base == 0 { "file".into() } else { format!("symbol-file -o {base:#x}") };
+        let address = base.wrapping_add(address);
+        // Under KVM, an ordinary breakpoint would be overwritten when the program is loaded.
         self.invite(&format!(
-            "symbol-file -o {base:#x} {program}\ntarget remote {socket}\nthbreak {place}\ncontinue\n"
+            "{load} {program}\ntarget remote {socket}\nthbreak *{address:#x}\ncontinue\n"
         ))
     }
 
@@ -88,6 +91,12 @@ impl Gdb {
             _ => 0,
         }
     }
+}
+
+fn hermit_app_start(elf: &ElfBytes<'_, LittleEndian>) -> Option<u64> {
+    let (symbols, names) = elf.symbol_table().ok()??;
+    let is_start = |name| names.get(name).is_ok_and(|name| name.contains("start_in_qemu"));
+    symbols.iter().find(|symbol| is_start(symbol.st_name as usize)).map(|symbol| symbol.st_value)
 }
 
 /// Whether a debugger has stopped the process.

@@ -185,7 +185,7 @@ impl Attached {
 /// `kernel` is that of a VM.
 fn invite(gdb: &Gdb, child: &Child, kernel: Option<Kernel>) -> Result<()> {
     match kernel {
-        Some(Kernel::HermitApp) => gdb.invite_to_vm(Start::HermitAppMain),
+        Some(Kernel::HermitApp) => gdb.invite_to_vm(Start::HermitApp),
         Some(Kernel::LinuxLayer) => gdb.invite_to_vm(Start::Entry(PROGRAM_ADDRESS)),
         // Our loader puts it where hermit-app's images are.
         Some(Kernel::HermitOs) => gdb.invite_to_vm(Start::Entry(IMAGE)),
