@@ -1,0 +1,112 @@
+//! Backtraces, and the real gdb.
+
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
+
+use harness::*;
+use rustix::process::Signal;
+
+/// The file and the line of the only place in a test guest's `file` that has `words`.
+fn place_of(file: &str, words: &str) -> String {
+    let source = fs::read_to_string(workspace().join("tests/guests/src/bin").join(file)).unwrap();
+    format!("{file}:{}\n", source.lines().position(|line| line.contains(words)).unwrap() + 1)
+}
+
+#[test]
+fn a_panic_and_a_fault_have_a_backtrace_with_files_and_lines() {
+    let caller = place_of("runtime-probe/main.rs", "failures::cause(");
+    for guest in GUEST_KINDS {
+        for (failure, words) in [
+            ("panic", "the answer is"),
+            ("write-null", "mov byte ptr"),
+            ("overflow-stack", "recurse(depth + 1)"),
+        ] {
+            let failed = univerbs!("run @runtime-probe --guest {guest} -- {failure}");
+            let failed = failed.fails(1, "backtrace:\n");
+            let (_, backtrace) = failed.stderr.split_once("backtrace:").unwrap();
+            let place = place_of("runtime-probe/failures.rs", words);
+            let (_, callers) = backtrace.split_once(&place).unwrap_or_else(|| panic!("{failed}"));
+            let last = if failure == "overflow-stack" { "and more" } else { &caller };
+            assert!(callers.contains(last) && !backtrace.contains("panic"), "{failed}");
+        }
+    }
+}
+
+fn check_forced_guests(flags: &[&str]) {
+    let mut guests: Vec<_> =
+        flags.iter().map(|it| start!("run @debug-probe {it} -- threads")).collect();
+    for guest in &mut guests {
+        guest.wait_for("ready");
+        // A thread that has not run yet has no function to show.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        guest.signal(Signal::INT);
+    }
+    for forced in guests.into_iter().map(Running::finish) {
+        let count = |words| forced.stderr.matches(words).count();
+        let counts = ["backtrace:", "::spin_for_ever\n", "::sleep_for_ever\n"].map(count);
+        assert_eq!((counts, forced.status.signal()), ([3, 2, 1], Some(2)), "{forced}");
+    }
+}
+
+#[test]
+fn a_guest_that_is_forced_shows_where_each_thread_hangs() {
+    check_forced_guests(&["--guest process", "--cpus 1", "--cpus 4"]);
+}
+
+#[test]
+#[ignore = "needs kvm"]
+fn a_guest_that_is_forced_shows_its_threads_under_kvm() {
+    check_forced_guests(&["--accel kvm"]);
+}
+
+/// Runs `line` with `--gdb`, and the command that it prints with `commands`. Returns both outputs.
+fn debug(line: &str, commands: &[&str]) -> [Finished; 2] {
+    let mut guest = start!("run --gdb -d soft0 {line}");
+    guest.wait_for("/commands\n");
+    let printed = guest.stderr();
+    let mut words = printed.rsplit_once(": ").unwrap().1.split_whitespace();
+    let mut gdb = Command::new(words.next().unwrap());
+    gdb.args(["-batch", "-nx"]).args(words).args(commands.iter().flat_map(|it| ["-ex", it]));
+    let session = run(&mut gdb);
+    assert!(session.stdout.contains("Breakpoint "), "{session}\n{}", guest.stderr());
+    [session, guest.finish().success()]
+}
+
+fn check_gdb(flags: &str) {
+    let commands = [
+        "break main",
+        "continue",
+        "break place_for_a_breakpoint",
+        "continue",
+        "backtrace",
+        "shell sleep 4",
+        "delete",
+        "continue",
+    ];
+    let [gdb, guest] = debug(&format!("@debug-probe {flags} -- deadline"), &commands);
+    let caller = place_of("debug-probe.rs", "    place_for_a_breakpoint();");
+    assert!(gdb.stdout.contains("main () at") && gdb.stdout.contains(&caller), "{gdb}");
+    let seconds: u32 = guest.stdout.split(' ').next().unwrap().parse().unwrap();
+    assert!(seconds < 4, "the guest's clock ran while it was stopped: {guest}");
+}
+
+#[test]
+fn gdb_stops_an_image_in_main_and_its_clock_stands_still() {
+    GUEST_KINDS.iter().for_each(|guest| check_gdb(&format!("--guest {guest}")));
+}
+
+#[test]
+#[ignore = "needs kvm"]
+fn gdb_stops_an_image_under_kvm() {
+    check_gdb("--accel kvm");
+}
+
+#[test]
+fn gdb_stops_a_linux_program_in_main() {
+    for guest in GUEST_KINDS {
+        let line = format!("--guest {guest} {}", c_program("job"));
+        let [gdb, guest] = debug(&line, &["break main", "continue", "delete", "continue"]);
+        assert!(gdb.stdout.contains("main (") && guest.stdout.contains("alone"), "{gdb}");
+    }
+}
