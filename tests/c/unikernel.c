@@ -14,6 +14,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
+#include <time.h>
 #include <unistd.h>
 
 #define SAY(call) printf("%s: %s\n", #call, (call) < 0 ? strerrorname_np(errno) : "ok")
@@ -156,6 +157,22 @@ static void signal_into_a_handler(void) {
     sigprocmask(SIG_UNBLOCK, &both, NULL);
 }
 
+// The signal of a deleted timer is pending, and would end the program if it came.
+static void delete_a_timer(void) {
+    timer_t timer;
+    sigset_t wanted, pending;
+    sigemptyset(&wanted);
+    sigaddset(&wanted, SIGRTMAX);
+    sigprocmask(SIG_BLOCK, &wanted, NULL);
+    timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_signo = SIGRTMAX}, &timer);
+    timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 1}, NULL);
+    do {
+        sigpending(&pending);
+    } while (!sigismember(&pending, SIGRTMAX));
+    timer_delete(timer);
+    sigprocmask(SIG_UNBLOCK, &wanted, NULL);
+}
+
 static void *churn(void *fd) {
     for (int round = 0; round < 20; round++) {
         char *block = anonymous(1 << 20), byte = round;
@@ -190,7 +207,7 @@ int main(int count, char **arguments) {
     CASE("unserved") unserved();
     CASE("sockets") sockets(atoi(arguments[2]));
     CASE("escape") escape();
-    CASE("threads") protect_under_a_thread(), signal_into_a_handler(), crowd();
+    CASE("threads") protect_under_a_thread(), signal_into_a_handler(), delete_a_timer(), crowd();
     CASE("mapped") strcpy(mmap(NULL, 4, PROT_WRITE, MAP_SHARED, open("file", O_RDWR), 0), "new");
     CASE("write-nowhere") *nowhere = 1;
     CASE("crash-in-libc") return strlen(nowhere);

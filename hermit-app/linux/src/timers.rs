@@ -123,5 +123,6 @@ pub fn with_created<T>(id: i32, act: impl FnOnce(&mut Timer) -> T) -> Result<T> 
 }
 
 pub fn delete(id: i32) -> Result<()> {
-    CREATED.lock().remove(&id).map(drop).ok_or(Errno::EINVAL)
+    let mut timers = CREATED.lock();
+    timers.remove(&id).map(|_| signals::forget_timer(id)).ok_or(Errno::EINVAL)
 }

@@ -80,6 +80,8 @@ static void check_timers(void) {
     SHOW(setting.it_interval.tv_nsec);
     CALL(timer_delete, timer);
     CALL(timer_delete, timer);
+    /* Its last signal may be pending, which some versions of Linux then deliver. */
+    signal(41, SIG_IGN);
 
     CALL(timerfd_create, 99, 0);
     CALL(timerfd_create, CLOCK_MONOTONIC, 1);

@@ -163,6 +163,12 @@ pub fn send_from_timer(target: Target, mut info: Info, missed: u32) -> u32 {
     missed
 }
 
+/// Drops the pending signal of a timer that is deleted. The next timer may get its identifier.
+pub fn forget_timer(id: i32) {
+    let is_its = |info: &Info| (info.code, info.origin[0]) == (linux::SI_TIMER, id as u32);
+    STATE.lock().pending.retain(|(_, info)| !is_its(info));
+}
+
 /// Whether the calling thread must stop waiting, to act on a signal.
 pub fn is_due() -> bool {
     let thread = thread::current();
