@@ -1,5 +1,8 @@
 //! Stock perftest on our libraries, beside our own benchmarks and beside rxe.
 
+use std::process::Stdio;
+use std::time::Instant;
+
 use harness::{Service, command, eventually, free_port, has_tcp_listener, spawn};
 
 use crate::machine::Guest;
@@ -70,7 +73,7 @@ impl Test {
 }
 
 pub fn beside_our_benchmarks(sheet: &mut Sheet) {
-    for guest in [Guest::Process] {
+    for guest in sheet.guests.clone() {
         for test in TESTS {
             let name = format!("{guest}: `{} {}`", test.program(), test.flags);
             let field = test.field;
@@ -80,6 +83,17 @@ pub fn beside_our_benchmarks(sheet: &mut Sheet) {
             sheet.ratio(&format!("{name}: its time / ours"), test.slowdown(stock, ours), most);
         }
     }
+
+    let hello = sheet.figure("`hello`, start to exit, ms", milliseconds("@hello"));
+    let devinfo = sheet.figure("`ibv_devinfo`, start to exit, ms", milliseconds("ibv_devinfo"));
+    sheet.ratio("QEMU: `ibv_devinfo` / `hello`", devinfo / hello, AtMost(3.0));
+}
+
+fn milliseconds(program: &str) -> f64 {
+    let mut command = command(&format!("run -d soft0 --accel tcg {program}"));
+    let began = Instant::now();
+    assert!(command.stdout(Stdio::null()).status().unwrap().success());
+    began.elapsed().as_secs_f64() * 1e3
 }
 
 pub fn beside_rxe(sheet: &mut Sheet) {
