@@ -160,21 +160,21 @@ fn a_peer_that_fails_in_the_set_up_is_named() {
     }
 }
 
-/// Runs `benchmark` between a QEMU guest and the stock program, and gives our end, then theirs.
-fn against_stock(benchmark: &str, flags: &str, we_serve: bool) -> [Finished; 2] {
+/// Runs `benchmark` between a `guest` of ours and the stock program, and gives our end, then theirs.
+fn against_stock(benchmark: &str, flags: &str, we_serve: bool, guest: &str) -> [Finished; 2] {
     let ((kind, verb), port) = (benchmark.split_once(' ').unwrap(), free_port());
     let common = format!("-d rxe0 -F -u 18 -p {port} {flags}");
     let common = if flags.contains("-c U") { common.replace("-u 18", "") } else { common };
     let mut stock = Command::new(format!("ib_{verb}_{kind}"));
     stock.args(common.split_whitespace());
     let ends = if we_serve {
-        let mut ours = start!("{benchmark} {common} --server --bind 192.0.2.1");
+        let mut ours = start!("{benchmark} {common} --guest {guest} --server --bind 192.0.2.1");
         ours.wait_for("Waiting for a client");
         [ours, spawn(stock.arg("192.0.2.1"))]
     } else {
         let theirs = spawn(&mut stock);
         wait_for_listener(port);
-        [start!("{benchmark} {common} 192.0.2.1"), theirs]
+        [start!("{benchmark} {common} --guest {guest} 192.0.2.1"), theirs]
     };
     ends.map(Running::finish)
 }
@@ -190,7 +190,10 @@ pub fn wait_for_listener(port: u16) {
 }
 
 pub fn pair_with_stock(benchmark: &str, flags: &str, we_serve: bool) {
-    let [ours, theirs] = against_stock(benchmark, flags, we_serve);
+    assert_paired(against_stock(benchmark, flags, we_serve, "qemu"), we_serve);
+}
+
+fn assert_paired([ours, theirs]: [Finished; 2], we_serve: bool) {
     let client = if we_serve { &theirs } else { &ours };
     let has_row =
         client.stdout.split("#bytes").nth(1).is_some_and(|table| table.lines().count() > 2);
@@ -218,9 +221,6 @@ fn stock_peers_with_other_flags_on_rxe() {
         ("bw write", "-b -s 512 -n 20"),
         ("bw send", "-b -q 2 -s 512 -n 20"),
         ("bw read", "-s 512 -D 2"),
-        ("lat read", "-z -n 20"),
-        ("lat send", "-R -c UD -n 20"),
-        ("bw write", "-R -T 41 -x 0 -m 1024 -S 1 -s 512 -n 20"),
     ] {
         [true, false].into_iter().for_each(|we_serve| pair_with_stock(benchmark, flags, we_serve));
     }
@@ -228,8 +228,22 @@ fn stock_peers_with_other_flags_on_rxe() {
 
 #[test]
 #[ignore = "needs rxe"]
+fn stock_peers_through_the_connection_manager_on_rxe() {
+    for (benchmark, flags) in [
+        ("lat read", "-z -n 20"),
+        ("lat send", "-R -c UD -n 20"),
+        ("bw write", "-R -T 41 -x 0 -m 1024 -S 1 -s 512 -n 20"),
+    ] {
+        for we_serve in [true, false] {
+            assert_paired(against_stock(benchmark, flags, we_serve, "process"), we_serve);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs rxe"]
 fn a_sweep_against_a_stock_peer_on_rxe_goes_on_to_its_largest_size() {
-    for end in against_stock("bw write", "-a -n 5", true) {
+    for end in against_stock("bw write", "-a -n 5", true, "process") {
         let end = end.success();
         assert!(end.stdout.contains("\n 8388608 "), "{end}");
     }
