@@ -123,7 +123,7 @@ pub enum Operation {
     Close = 2,
     /// Reads into the output (offset, flags of `recv`), and gives the length.
     Read = 3,
-    /// Writes the input (offset), and gives the length.
+    /// Writes the input (offset, whether that holds even in a file that appends), and gives the length.
     Write = 4,
     /// `lseek` (offset, whence).
     Seek = 5,

@@ -79,6 +79,10 @@ static void check_placement(void) {
     CALL(madvise, middle + PAGE, PAGE, MADV_DONTNEED);
     SHOW(middle[PAGE]);
     CALL(madvise, middle, PAGE, 999);
+    char *kept = (char *)TRY(mmap, NULL, PAGE, READ_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0L);
+    kept[0] = 7;
+    CALL(madvise, kept, PAGE, MADV_DONTNEED);
+    SHOW(kept[0]);
 
     middle[0] = 5;
     TRY(mremap, middle, PAGE, 3 * PAGE, 0);
@@ -118,6 +122,7 @@ static void check_mapped_files(void) {
     CALL(pread64, fd, text, 7L, PAGE);
     TEXT(text);
     shared[PAGE + 2] = 'C';
+    CALL(fcntl, fd, F_SETFL, O_APPEND);
     CALL(munmap, shared, 2 * PAGE);
     CALL(pread64, fd, text, 7L, PAGE);
     TEXT(text);

@@ -83,10 +83,9 @@ fn mmap(
     ensure(!has(linux::MAP_HUGETLB | linux::MAP_32BIT), Errno::ENOMEM)?;
 
     let backing = match file {
-        // With no other process, shared memory is no different from private.
         None => {
             ensure(!writes || has(linux::MAP_NORESERVE) || could_fit(length), Errno::ENOMEM)?;
-            Backing::Zeros
+            if is_shared { Backing::SharedZeros } else { Backing::Zeros }
         }
         Some(file) => {
             ensure(offset <= i64::MAX as u64 - length as u64, Errno::EOVERFLOW)?;

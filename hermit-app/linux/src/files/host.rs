@@ -171,7 +171,7 @@ impl Contents for HostFile {
         let length = self.size()?.saturating_sub(offset).min(bytes.len() as u64) as usize;
         let mut done = 0;
         while done < length {
-            let call = self.handle.call(Operation::Write, [offset + done as u64]);
+            let call = self.handle.call(Operation::Write, [offset + done as u64, true.into()]);
             let count = call.write(&bytes[done..length])?;
             ensure(count > 0, Errno::EIO)?;
             done += count;

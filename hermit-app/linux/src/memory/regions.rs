@@ -4,6 +4,7 @@ use alloc::collections::BTreeMap;
 use alloc::sync::Arc;
 use alloc::vec::Vec;
 use core::fmt;
+use core::mem::discriminant;
 use core::ops::Range;
 
 use hermit_app::kernel::reserved_addresses;
@@ -31,6 +32,8 @@ pub trait Contents: Send + Sync {
 #[derive(Clone)]
 pub enum Backing {
     Zeros,
+    /// As `Zeros`, but `madvise` leaves its contents alone.
+    SharedZeros,
     File {
         contents: Arc<dyn Contents>,
         /// Where the region starts in the file.
@@ -72,7 +75,7 @@ impl Region {
     fn goes_on_in(&self, next: &Self) -> bool {
         let end = self.addresses.end;
         let same_contents = || match (self.file_at(end), next.file_at(end)) {
-            (None, None) => true,
+            (None, None) => discriminant(&self.backing) == discriminant(&next.backing),
             (Some((file, offset)), Some((next_file, next_offset))) => {
                 core::ptr::addr_eq(file, next_file)
                     && offset == next_offset

@@ -8,7 +8,7 @@ use hermit_app::kernel::flush_translations;
 use super::frames::{self, Frames};
 use super::page_table::{self, PAGE_BYTES, Protection};
 use super::pins::Pins;
-use super::regions::{Region, Regions};
+use super::regions::{Backing, Region, Regions};
 use crate::errno::{Errno, Result, ensure};
 
 /// A page fault fills the aligned block of this size around it, since each fault is dear, and for a
@@ -129,7 +129,9 @@ impl Space {
     /// Takes away the frames of `range`, so that it shows zeros or its file again.
     pub fn discard(&mut self, range: Range<usize>) {
         for part in self.regions.within(range).collect::<Vec<_>>() {
-            self.release(&part);
+            if !matches!(part.backing, Backing::SharedZeros) {
+                self.release(&part);
+            }
         }
     }
 

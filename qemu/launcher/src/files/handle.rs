@@ -44,6 +44,8 @@ pub struct Handle {
     pub may_change: bool,
     /// In a made-up directory, the number of the next entry.
     pub next_entry: usize,
+    /// Where a standard stream stood at the start. What lies before that is not the guest's.
+    pub first_offset: u64,
     /// Opens a listener to the other guests of its job.
     pub marker: Option<Marker>,
 }
@@ -51,9 +53,17 @@ pub struct Handle {
 impl Handle {
     /// A handle that can be neither read nor written.
     pub fn new(kind: Kind, fd: Option<OwnedFd>) -> Self {
-        let (path, next_entry, marker) = Default::default();
+        let (path, next_entry, first_offset, marker) = Default::default();
         let (may_read, may_write, may_change) = (false, false, false);
-        Self { kind, fd, path, may_read, may_write, may_change, next_entry, marker }
+        Self { kind, fd, path, may_read, may_write, may_change, next_entry, first_offset, marker }
+    }
+
+    pub fn check_offset(&self, offset: Option<u64>) -> Result<()> {
+        if offset.is_some_and(|offset| offset < self.first_offset) {
+            Err(Errno::INVAL)
+        } else {
+            Ok(())
+        }
     }
 
     pub fn is_directory(&self) -> bool {

@@ -14,7 +14,7 @@ use super::{Result, errno};
 use crate::sockets;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
-const BACKLOG: i32 = 4096;
+const BACKLOG: i32 = 1024;
 
 pub struct Job {
     name: String,

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use hermit_app_abi::files::{SETUP, Setup, VARIABLES};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::{read, retry_on_intr, write};
-use rustix::thread::futex;
+use rustix::thread::{CapabilitySet, capabilities, futex, set_capabilities};
 use zerocopy::IntoBytes;
 
 use super::grants::Grants;
@@ -44,6 +44,16 @@ impl Shared {
 /// An eventfd fails only when its count is about to overflow, and then it is readable anyway.
 fn signal(eventfd: &OwnedFd) {
     let _ = write(eventfd, &1_u64.to_ne_bytes());
+}
+
+/// Linux keeps those bits when root writes to a file, unless its thread lacks this capability.
+fn let_writes_clear_set_id_bits() -> io::Result<()> {
+    let mut sets = capabilities(None)?;
+    if sets.effective.contains(CapabilitySet::FSETID) {
+        sets.effective.remove(CapabilitySet::FSETID);
+        set_capabilities(None, sets)?;
+    }
+    Ok(())
 }
 
 impl Server {
@@ -86,7 +96,7 @@ impl Server {
                 shared: self.shared.clone(),
             };
             thread::Builder::new().name("files".into()).spawn(move || {
-                if let Err(error) = thread.run() {
+                if let Err(error) = let_writes_clear_set_id_bits().and_then(|()| thread.run()) {
                     report!("error: the file server failed: {error}");
                     std::process::exit(1);
                 }

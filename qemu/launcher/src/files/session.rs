@@ -31,6 +31,8 @@ use super::view::View;
 
 /// More than a Linux program has descriptors, since a mapped file keeps its handle too.
 const MAX_HANDLES: usize = 4096;
+/// Each can hold a backlog of connections in the host's kernel.
+const MAX_JOB_LISTENERS: usize = 32;
 
 pub struct Session {
     view: View,
@@ -96,6 +98,14 @@ fn write_standard(fd: BorrowedFd<'_>, input: &Buffer, offset: Option<u64>) -> Re
     Ok(written)
 }
 
+/// Linux ignores the offset of a write to a file that is open for appending.
+fn write_in_place(fd: BorrowedFd<'_>, call: &Call) -> Result<usize> {
+    let flags = fs::fcntl_getfl(fd)?;
+    fs::fcntl_setfl(fd, flags - OFlags::APPEND)?;
+    let written = call.input.write_to(fd, call.offset());
+    fs::fcntl_setfl(fd, flags).and(written)
+}
+
 fn time_stamp(nanoseconds: u64) -> Timespec {
     const SECOND: i64 = 1_000_000_000;
     match nanoseconds as i64 {
@@ -133,7 +143,9 @@ impl Session {
         let streams = [io::stdin().as_fd(), io::stdout().as_fd(), io::stderr().as_fd()]
             .map(|stream| stream.try_clone_to_owned());
         for (number, stream) in streams.into_iter().enumerate() {
-            let handle = Handle::new(Kind::Standard, Some(stream?));
+            let stream = stream?;
+            let first_offset = fs::tell(&stream).unwrap_or(0);
+            let handle = Handle { first_offset, ..Handle::new(Kind::Standard, Some(stream)) };
             handles.insert(Handle { may_read: number == 0, may_write: number > 0, ..handle });
         }
         let directory = Handle::new(Kind::File(FileType::Directory), None);
@@ -164,6 +176,13 @@ impl Session {
         let awaited = match (operation, outcome) {
             (Operation::Read | Operation::Accept, Err(Errno::AGAIN)) => PollFlags::IN,
             (Operation::Write, Err(Errno::AGAIN)) => PollFlags::OUT,
+            // A short transfer tells the same as `EAGAIN`, and edge-triggered waiters count on that.
+            (Operation::Read, Ok(count)) if self.is_short(&call, count, &call.output) => {
+                PollFlags::IN
+            }
+            (Operation::Write, Ok(count)) if self.is_short(&call, count, &call.input) => {
+                PollFlags::OUT
+            }
             // After an error or a hang-up nothing more is to come, and `poll` would not wait.
             (Operation::Poll, Ok(ready)) if ready as i16 & (libc::POLLERR | libc::POLLHUP) == 0 => {
                 PollFlags::from_bits_truncate(call.arguments[0] as u16 & !ready as u16)
@@ -172,6 +191,12 @@ impl Session {
         };
         *self.awaited.entry(call.handle).or_insert(awaited) |= awaited;
         outcome.map(|result| result as u64)
+    }
+
+    /// Whether `count` bytes are some but not all of `buffer`, on a stream.
+    fn is_short(&self, call: &Call, count: usize, buffer: &Buffer) -> bool {
+        let is_stream = |handle: &Handle| matches!(handle.kind, Kind::Standard | Kind::Connection);
+        (1..buffer.len()).contains(&count) && self.handle(call.handle).is_ok_and(is_stream)
     }
 
     fn carry_out(&mut self, operation: Operation, call: &Call) -> Result<usize> {
@@ -187,7 +212,9 @@ impl Session {
             Operation::Read => self.read(call),
             Operation::Write => {
                 let handle = self.writable(call)?;
+                handle.check_offset(call.offset())?;
                 match handle.kind {
+                    Kind::File(_) if second != 0 => write_in_place(handle.fd()?, call),
                     Kind::Standard => write_standard(handle.fd()?, &call.input, call.offset()),
                     _ => call.input.write_to(handle.fd()?, call.offset()),
                 }
@@ -266,7 +293,11 @@ impl Session {
                     libc::LOCK_UN => FlockOperation::NonBlockingUnlock,
                     _ => return Err(Errno::INVAL),
                 };
-                fs::flock(self.handle(call.handle)?.fd()?, operation).map(done)
+                match self.handle(call.handle)? {
+                    // The lock would be that of whoever has opened the stream.
+                    Handle { kind: Kind::Standard, .. } => Err(Errno::NOLCK),
+                    handle => fs::flock(handle.fd()?, operation).map(done),
+                }
             }
             Operation::SetAppend => match self.handle(call.handle)? {
                 Handle { kind: Kind::File(_), may_write: true, fd: Some(fd), .. } => {
@@ -283,6 +314,10 @@ impl Session {
                 Ok(ready(self.handle(call.handle)?.fd()?, events)?.bits().into())
             }
             Operation::Bind => {
+                let of_job = self.handles.iter().filter(|(_, it)| it.marker.is_some());
+                if of_job.count() >= MAX_JOB_LISTENERS {
+                    return Err(Errno::NOBUFS);
+                }
                 let is_taken = |number| {
                     self.handles.iter().any(|(_, it)| it.kind == Kind::Listener(Some(number)))
                 };
@@ -391,6 +426,7 @@ impl Session {
 
     fn read(&self, call: &Call) -> Result<usize> {
         let handle = self.handle(call.handle)?;
+        handle.check_offset(call.offset())?;
         match handle.kind {
             _ if !handle.may_read => Err(Errno::BADF),
             Kind::File(FileType::Directory) => Err(Errno::ISDIR),
@@ -414,7 +450,12 @@ impl Session {
             _ => return Err(Errno::INVAL),
         };
         if let Ok(fd) = handle.fd() {
-            return fs::seek(fd, target).map(|position| position as usize);
+            let (before, position) = (fs::tell(fd)?, fs::seek(fd, target)?);
+            let go_back = |_: &Errno| _ = fs::seek(fd, SeekFrom::Start(before));
+            return handle
+                .check_offset(Some(position))
+                .inspect_err(go_back)
+                .map(|()| position as usize);
         }
         match target {
             SeekFrom::Start(position) if position <= i64::MAX as u64 => {

@@ -23,6 +23,8 @@ use super::{Result, errno};
 
 /// Linux's limit on the links in one path.
 const MAX_LINKS: usize = 40;
+/// Each name is looked up from its grant's root. This bounds the directories that one path opens.
+const MAX_STEPS: usize = 100_000;
 const REPLACED_LIBRARIES: [&str; 4] =
     ["libibverbs.so.1", "librdmacm.so.1", "libmlx5.so.1", "libefa.so.1"];
 
@@ -223,7 +225,7 @@ impl View {
         if path.is_empty() {
             return Err(Errno::NOENT);
         }
-        let (mut at, mut links) = (start.to_path_buf(), 0);
+        let (mut at, mut links, mut steps) = (start.to_path_buf(), 0, 0);
         // The names still to be looked up, with the next one last.
         let mut names = Vec::new();
         let go_along = |path: &[u8], at: &mut PathBuf, names: &mut Vec<Vec<u8>>| {
@@ -243,7 +245,8 @@ impl View {
                 }
                 _ => at.push(OsStr::from_bytes(&name)),
             }
-            if at.as_os_str().len() > MAX_PATH_BYTES {
+            steps += at.components().count();
+            if at.as_os_str().len() > MAX_PATH_BYTES || steps > MAX_STEPS {
                 return Err(Errno::NAMETOOLONG);
             }
             if names.is_empty() && !follow {

@@ -188,3 +188,22 @@ waiting for input
         assert!(["out/copy", "out/second-copy"].iter().all(|it| fs::read(at(it)).unwrap() == data));
     }
 }
+
+#[test]
+fn a_guest_overwrites_no_earlier_output_and_leaves_no_set_id_bit() {
+    let root = tree(&["rw/tool"]);
+    let mut shell = Command::new("sh");
+    let script = r#"chmod 4700 rw/tool; echo earlier; "$0" run --dir-rw rw "$1" -- rw/tool"#;
+    shell.args(["-ec", script]).arg(binary()).arg(plain_c_program("streams", &[]));
+    assert_eq!(run(shell.current_dir(&root)).success().stdout, "earlier\nlater\n");
+    assert_eq!(root.path().join("rw/tool").metadata().unwrap().mode() & 0o7777, 0o700);
+}
+
+#[test]
+fn input_after_another_threads_short_read_is_a_new_edge() {
+    let mut shell = Command::new("sh");
+    let script = r#"mkfifo back
+        for _ in 1 2 3; do echo line; read -r _; sleep 0.2; done <back | "$0" run "$1" -- edges >back"#;
+    shell.args(["-ec", script]).arg(binary()).arg(plain_c_program("streams", &[]));
+    run(shell.current_dir(&tree(&[]))).success();
+}
