@@ -17,13 +17,11 @@ struct State<T> {
     events: VecDeque<T>,
     /// Whether the descriptor has a signal that no thread has yet accounted for.
     is_signalled: bool,
-    /// Threads that may be reading the descriptor. While there are any, only they take its signal.
-    waiters: usize,
 }
 
 impl<T> EventQueue<T> {
     pub fn new() -> Result<Self> {
-        let state = State { events: VecDeque::new(), is_signalled: false, waiters: 0 };
+        let state = State { events: VecDeque::new(), is_signalled: false };
         Ok(Self { fd: system().open_eventfd()?, state: Mutex::new(state) })
     }
 
@@ -54,16 +52,12 @@ impl<T> EventQueue<T> {
                     self.update_descriptor(&mut state);
                     return Ok(take(event));
                 }
-                state.waiters += 1;
             }
-            let outcome = system().wait_eventfd(self.fd);
+            system().wait_eventfd(self.fd)?;
+            // The signal that this thread has taken may have been replaced by a new one since.
             let mut state = self.state.lock();
-            state.waiters -= 1;
-            state.is_signalled &= outcome.is_err();
-            if let Err(errno) = outcome {
-                self.update_descriptor(&mut state);
-                return Err(errno.into());
-            }
+            system().clear_eventfd(self.fd);
+            state.is_signalled = false;
         }
     }
 
@@ -71,7 +65,7 @@ impl<T> EventQueue<T> {
         if !state.events.is_empty() && !state.is_signalled {
             system().signal_eventfd(self.fd);
             state.is_signalled = true;
-        } else if state.events.is_empty() && state.is_signalled && state.waiters == 0 {
+        } else if state.events.is_empty() && state.is_signalled {
             system().clear_eventfd(self.fd);
             state.is_signalled = false;
         }

@@ -60,8 +60,7 @@ impl Snapshot {
     pub fn take(ram: BorrowedFd<'_>) -> Result<Self, PauseError> {
         pause::TIMER_HANDLER.get_or_init(|| on_timer);
         let (ram, size) = (rustix::io::fcntl_dupfd_cloexec(ram, 0)?, fstat(ram)?.st_size as u64);
-        let snapshot = memfd_create(c"snapshot", MemfdFlags::CLOEXEC)?;
-        ftruncate(&snapshot, size)?;
+        let snapshot = new_snapshot_file(size)?;
         let (files, stack) = (Files { ram, snapshot, size }, SpareStack::new()?);
         let mut fork = Fork { files, stack, pause: None, timer: None };
 
@@ -93,6 +92,11 @@ impl Snapshot {
         let _ = stack.run(&blocked, || unsafe { files.make_anonymous() });
         drop(pause);
     }
+}
+
+fn new_snapshot_file(size: u64) -> Result<OwnedFd, Errno> {
+    let file = memfd_create(c"snapshot", MemfdFlags::CLOEXEC)?;
+    ftruncate(&file, size).map(|()| file)
 }
 
 fn replace_fork(_: &BlockedSignals, new: Option<Fork>) -> Option<Fork> {
@@ -135,8 +139,12 @@ fn on_timer(interrupted: &libc::ucontext_t) {
         thread::sleep(NAP);
         let Ok(pause) = Pause::begin(&blocked) else { break };
         if attempt == ATTEMPTS || lock.is_none_or(|word| word.load(Relaxed) == 0) {
-            // After a failure the child has no pinned pages, and the parent is unharmed.
-            let _ = fork.map_snapshot(&blocked, pause);
+            // The child may exist already, and still be reading the old file. After a failure it has
+            // no pinned pages, and the parent is unharmed.
+            if let Ok(file) = new_snapshot_file(fork.files.size) {
+                fork.files.snapshot = file;
+                let _ = fork.map_snapshot(&blocked, pause);
+            }
             break;
         }
     }
