@@ -170,7 +170,7 @@ impl Link {
         self.hypercalls.fetch_add(1, Relaxed);
         self.mailbox.post_call(call);
         self.ring_doorbell();
-        let reply = Wait::new(self, Activity::CALL, REPLY_TIMEOUT.into())
+        let reply = Wait::new(self, Activity::CALL, self.deadline_for_proxy(REPLY_TIMEOUT))
             .until(|| self.mailbox.reply_to(call.sequence));
         match reply {
             Ok((Errno(0), length)) => Ok(length),

@@ -179,7 +179,7 @@ pub(crate) fn wait_for_room(ring: LockedRing<'_>, slots: u64) -> bool {
         publish(ring);
         has_room.then_some(())
     };
-    Wait::new(link, Activity::ROOM, ROOM_TIMEOUT.into()).until(look).is_ok()
+    Wait::new(link, Activity::ROOM, link.deadline_for_proxy(ROOM_TIMEOUT)).until(look).is_ok()
 }
 
 /// The post and the poll of the hypercall data path.
