@@ -2,7 +2,7 @@
 //! are made again here.
 //!
 //! A diagnosis goes to the guest whose memory or queue pair it tells of. So a requester learns no more
-//! about its peer than its completion says.
+//! about its peer's memory than its completion says.
 
 use univerbs_device::{
     Access, Data, Opcode, PdId, QpId, QpState, QpType, SendRequest, Sge, Target, WcStatus,
@@ -139,18 +139,23 @@ impl SoftHca {
         }
     }
 
-    /// Why the peer of QP `id` does not answer it. Of a QP that is not connected back, it tells
-    /// only that.
+    /// Why the peer of QP `id` does not answer it. Of another guest's QP it tells nothing, unless
+    /// that is connected back.
     fn explain_silence(&self, id: QpId) -> String {
         let qp = &self.qps[id.index()];
         let (number, dlid) = (qp.attr.dest_qpn, qp.attr.address.dlid);
         let peer = self.qps_by_number.get(&number).map(|peer| &self.qps[peer.index()]);
-        let Some(peer) = peer.filter(|peer| qp.peer_guest == Some(peer.guest)) else {
-            return format!("there is no QP {number:#x} at LID {dlid:#x}, or its GID differs");
+        let is_connected =
+            |it: &Qp| it.attr.dest_qpn == qp.number && it.peer_guest == Some(qp.guest);
+        let may_be_told = |it: &&Qp| {
+            qp.peer_guest == Some(it.guest) && (it.guest == qp.guest || is_connected(it))
+        };
+        let Some(peer) = peer.filter(may_be_told) else {
+            return format!("no QP {number:#x} at LID {dlid:#x} and this GID is connected to it");
         };
         let cause = if !peer.is_receiving() {
             format!("is in the state {:?}", peer.attr.state)
-        } else if peer.attr.dest_qpn != qp.number || peer.peer_guest != Some(qp.guest) {
+        } else if !is_connected(peer) {
             "is connected to another QP or LID".into()
         } else if peer.init.transport != qp.init.transport {
             format!("is {}", peer.init.transport)
