@@ -60,17 +60,23 @@ fn a_guest_that_is_forced_shows_its_threads_under_kvm() {
     check_forced_guests(&["--accel kvm"]);
 }
 
-/// Runs `line` with `--gdb`, and the command that it prints with `commands`. Returns both outputs.
-fn debug(line: &str, commands: &[&str]) -> [Finished; 2] {
+/// Starts `line` with `--gdb`, and then the command that it prints, with `commands`.
+fn start_debugging(line: &str, commands: &[&str]) -> [Running; 2] {
     let mut guest = start!("run --gdb -d soft0 {line}");
     guest.wait_for("/commands\n");
     let printed = guest.stderr();
     let mut words = printed.rsplit_once(": ").unwrap().1.split_whitespace();
     let mut gdb = Command::new(words.next().unwrap());
     gdb.args(["-batch", "-nx"]).args(words).args(commands.iter().flat_map(|it| ["-ex", it]));
-    let session = run(&mut gdb);
-    assert!(session.stdout.contains("Breakpoint "), "{session}\n{}", guest.stderr());
-    [session, guest.finish().success()]
+    [spawn(&mut gdb), guest]
+}
+
+/// Returns the output of gdb and of the guest.
+fn debug(line: &str, commands: &[&str]) -> [Finished; 2] {
+    let [gdb, guest] = start_debugging(line, commands);
+    let gdb = gdb.finish();
+    assert!(gdb.stdout.contains("Breakpoint "), "{gdb}\n{}", guest.stderr());
+    [gdb, guest.finish().success()]
 }
 
 fn check_gdb(flags: &str) {
@@ -96,10 +102,18 @@ fn gdb_stops_an_image_in_main_and_its_clock_stands_still() {
     GUEST_KINDS.iter().for_each(|guest| check_gdb(&format!("--guest {guest}")));
 }
 
+/// The lab's emulated processor has no hardware breakpoints for a nested guest, so this interrupts.
 #[test]
 #[ignore = "needs kvm"]
-fn gdb_stops_an_image_under_kvm() {
-    check_gdb("--accel kvm");
+fn the_clock_stands_still_while_gdb_stops_kvm() {
+    let line = "@runtime-probe --accel kvm -- longest-gap";
+    let [gdb, mut guest] = start_debugging(line, &["shell sleep 4", "detach"]);
+    guest.wait_for("ready");
+    gdb.signal(Signal::INT);
+    assert!(gdb.finish().success().stdout.contains("SIGINT"));
+    guest.signal(Signal::INT);
+    let guest = guest.finish().fails(130, "");
+    assert!(guest.stdout.lines().last().unwrap().parse::<u32>().unwrap() < 4, "{guest}");
 }
 
 #[test]
