@@ -23,7 +23,7 @@ use crate::poller::{Token, signal};
 use crate::protocol::{self, Attach, MAX_GUESTS, Reply};
 use crate::ram::Ram;
 use crate::status::{Status, Traffic};
-use crate::streams::Stream;
+use crate::streams::{JOB_STREAM, Stream};
 use crate::survey::survey;
 use crate::trace::Trace;
 use crate::violation::Violation;
@@ -212,7 +212,9 @@ impl Guests {
         });
         let poller = &self.host.poller;
         let connect = || {
-            for (number, fd) in (0..).zip(fds) {
+            let of_job = request.rank.and(fds.len().checked_sub(1));
+            for (index, fd) in fds.enumerate() {
+                let number = if Some(index) == of_job { JOB_STREAM } else { index as u8 };
                 let token = Token::Stream { guest: guest.index, number };
                 guest.streams.push(Stream::new(poller, token, fd)?);
             }

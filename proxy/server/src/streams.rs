@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use kernel_verbs_abi::command::MAX_STREAM_BYTES;
+use kernel_verbs_abi::command::{MAX_STREAM_BYTES, MAX_STREAMS};
 use rustix::event::epoll::EventFlags;
 use rustix::net::{
     RecvFlags, SendFlags, Shutdown, SocketFlags, accept_with, recv, send, shutdown, sockopt,
@@ -13,6 +13,10 @@ use crate::poller::{Poller, Token};
 
 const INTEREST: EventFlags =
     EventFlags::IN.union(EventFlags::OUT).union(EventFlags::RDHUP).union(EventFlags::ET);
+
+/// The number of the stream to a job's meetings. It is far from those of the user's sockets, so that
+/// a wrong index does not lead to it.
+pub(crate) const JOB_STREAM: u8 = MAX_STREAMS as u8 - 1;
 
 pub(crate) struct Stream {
     token: Token,

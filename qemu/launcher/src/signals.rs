@@ -53,11 +53,23 @@ pub fn watch(grace: Duration) -> io::Result<&'static PipeReader> {
 /// The signals that a launcher passes on to its children.
 pub struct Forwarded(SignalsInfo<WithRawSiginfo>);
 
+#[allow(unsafe_code)]
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: zeros are a valid `sigaction`, and the call only writes to it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
 impl Forwarded {
     /// Catches what users and batch systems send to a job. Call it before the children start.
     pub fn new() -> io::Result<Self> {
-        let signals = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGCHLD];
-        SignalsInfo::new(signals).map(Self)
+        // Children inherit that a signal is ignored, as under `nohup`, only if it is left so.
+        let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+        let signals = [SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGCHLD];
+        SignalsInfo::new(signals.into_iter().chain(hangup)).map(Self)
     }
 
     /// Waits until a child has changed its state or a signal has come, and gives those to pass on.

@@ -19,7 +19,7 @@ use self::hypercall::Hypercall;
 pub(crate) use self::teardown::close_all;
 use crate::guest::Guest;
 use crate::host::Host;
-use crate::streams::Stream;
+use crate::streams::{JOB_STREAM, Stream};
 use crate::violation::Violation;
 
 /// A hypercall that keeps other guests waiting for longer is followed by as long a rest.
@@ -129,8 +129,7 @@ impl Hypercall<'_> {
             Verb::NEXT_EVENT => self.run(Self::next_event),
             Verb::QUERY_JOB => self.run(|this, QueryJob {}| {
                 let (rank, size) = this.guest.rank.map_or((0, 1), |rank| (rank.number, rank.size));
-                let stream = this.guest.streams.len().saturating_sub(1) as u32;
-                Ok(JobAttr { rank, size, stream })
+                Ok(JobAttr { rank, size, stream: JOB_STREAM.into() })
             }),
             Verb::OPEN_STREAM => self.run(|this, OpenStream { stream }| {
                 if granted(this.guest, stream)?.open(&this.host.poller)? {
@@ -222,8 +221,11 @@ impl Hypercall<'_> {
 }
 
 fn granted(guest: &mut Guest, stream: u32) -> Result<&mut Stream> {
-    let count = guest.streams.len();
-    guest.streams.get_mut(stream as usize).ok_or_else(|| {
+    let count = guest.streams.len().saturating_sub(guest.rank.iter().len());
+    let is_of_job = guest.rank.is_some() && stream == u32::from(JOB_STREAM);
+    let index =
+        if is_of_job { Some(count) } else { Some(stream as usize).filter(|&it| it < count) };
+    index.and_then(|index| guest.streams.get_mut(index)).ok_or_else(|| {
         let hint = format!(
             "stream {stream} is not among the {count} that were granted: see --listen and --connect"
         );

@@ -38,18 +38,21 @@ pub fn launch(size: u32, options: &Options) -> Result<u8> {
     signals::watch(boot::LONGEST_STOP + HANGUP_TIMEOUT)?;
     let (mut forwarded, (ended, running)) = (Forwarded::new()?, io::pipe()?);
     thread::scope(|scope| {
-        let (_running, ended, mut ranks) = (running, &ended, Vec::new());
+        let (running, ended, mut ranks, mut relays) = (running, &ended, Vec::new(), Vec::new());
         for rank in 0..size {
             let (child, stdout, stderr) =
                 start(rank, &flags).with_context(|| format!("cannot start rank {rank}"))?;
             ranks.push((rank, child));
-            let relay = || thread::Builder::new().name("output".into());
-            relay()
-                .spawn_scoped(scope, move || output::relay(rank, stdout, ended, io::stdout()))?;
-            relay()
+            let thread = || thread::Builder::new().name("output".into());
+            let relay = move || output::relay(rank, stdout, ended, io::stdout());
+            relays.push(thread().spawn_scoped(scope, relay)?);
+            thread()
                 .spawn_scoped(scope, move || output::relay(rank, stderr, ended, io::stderr()))?;
         }
-        watch(ranks, &mut forwarded)
+        let status = watch(ranks, &mut forwarded);
+        drop(running);
+        relays.into_iter().flat_map(|relay| relay.join()).collect::<io::Result<()>>()?;
+        Ok(status)
     })
 }
 
@@ -64,7 +67,7 @@ fn start(rank: u32, flags: &[String]) -> io::Result<(Child, PipeReader, PipeRead
     Ok((Child::spawn_in_this_group(command, &[])?, stdout, stderr))
 }
 
-fn watch(mut ranks: Vec<(u32, Child)>, forwarded: &mut Forwarded) -> Result<u8> {
+fn watch(mut ranks: Vec<(u32, Child)>, forwarded: &mut Forwarded) -> u8 {
     let mut first_failure = 0;
     while !ranks.is_empty() {
         forwarded.wait().for_each(|signal| ranks.iter().for_each(|(_, it)| it.signal(signal)));
@@ -73,12 +76,12 @@ fn watch(mut ranks: Vec<(u32, Child)>, forwarded: &mut Forwarded) -> Result<u8> 
             if status != 0 && first_failure == 0 && !signals::has_come() {
                 hang_up(&mut ranks);
                 report!("Rank {rank} has ended the job with status {status}.");
-                return Ok(status);
+                return status;
             }
             first_failure = if first_failure == 0 { status } else { first_failure };
         }
     }
-    Ok(first_failure)
+    first_failure
 }
 
 /// Takes out the ranks that have ended, and gives their statuses.

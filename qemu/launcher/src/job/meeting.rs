@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use kernel_verbs_abi::command::MAX_PART_BYTES;
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::sockopt::socket_peercred;
 use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
@@ -179,9 +180,22 @@ fn hold(ranks: &[Socket], mut parts: Vec<u8>) -> io::Result<()> {
     loop {
         // Rank 0 comes last, because this thread ends with it.
         ranks.iter().rev().try_for_each(|mut rank| rank.write_all(&parts))?;
-        parts.clear();
-        for rank in ranks {
-            parts.extend(framed(&read_part(rank)?));
-        }
+        parts = collect(ranks)?;
     }
+}
+
+/// Takes the parts as they come, so that a rank that has left is noticed at once.
+fn collect(ranks: &[Socket]) -> io::Result<Vec<u8>> {
+    let mut parts = vec![Vec::new(); ranks.len()];
+    let mut awaited: Vec<_> = (0..ranks.len()).collect();
+    while !awaited.is_empty() {
+        let sources = awaited.iter().map(|&rank| PollFd::new(&ranks[rank], PollFlags::IN));
+        let mut sources: Vec<_> = sources.collect();
+        rustix::io::retry_on_intr(|| poll(&mut sources, None))?;
+        for (&rank, _) in awaited.iter().zip(sources).filter(|(_, it)| !it.revents().is_empty()) {
+            parts[rank] = framed(&read_part(&ranks[rank])?);
+        }
+        awaited.retain(|&rank| parts[rank].is_empty());
+    }
+    Ok(parts.concat())
 }

@@ -103,7 +103,8 @@ impl Flags {
                     report!("univerbs: {error:#}");
                 }
             })?;
-            vec![address; rank.size as usize]
+            let is_known = |other| other == rank.number || device == univerbs_soft_hca::NAME;
+            (0..rank.size).map(|other| address.filter(|_| is_known(other))).collect()
         };
         let grants = addresses::grants(rank.number, &addresses);
         Ok(Some(Membership { rank, name, stream: stream.into(), grants }))

@@ -75,6 +75,20 @@ fn the_first_failure_ends_the_job() {
 }
 
 #[test]
+fn a_job_fails_if_its_output_is_lost() {
+    let mut job = std::process::Command::new("sh");
+    job.args(["-c", r#"exec "$0" run --guests 2 --guest process "$1" >/dev/full"#]);
+    run(job.arg(binary()).arg(image("hello"))).fails(1, "No space left");
+}
+
+#[test]
+fn nohup_protects_a_job() {
+    let mut job = std::process::Command::new("nohup");
+    job.arg(binary()).args("run --guests 2 --guest process sh -- -c".split(' '));
+    run(job.arg("kill -HUP $$ $PPID")).success();
+}
+
+#[test]
 fn ctrl_c_ends_every_rank_in_order() {
     let mut job = start!("run --guests 3 @runtime-probe -- wait-for-stop");
     (0..3).for_each(|rank| job.wait_for(&format!("[{rank}] ready")));

@@ -32,6 +32,7 @@ fn main() -> Result<u8> {
         "rank-2-fails" if job.rank() == 2 => return Ok(7),
         "rank-2-fails" => sleep_for_ever(),
         "rank-1-leaves" if job.rank() == 1 => {}
+        "rank-1-leaves" if job.rank() == 0 => sleep_for_ever(),
         "rank-1-leaves" => job.barrier(Deadline::NEVER)?,
         _ => panic!("{mode} is unknown"),
     }
@@ -123,6 +124,7 @@ fn meet(job: Job) -> Result<()> {
         print!(" met");
     }
     assert_eq!(job.all_gather(&[0; 4097], TIMEOUT).unwrap_err().errno(), Some(Errno::EINVAL));
+    assert!(Stream::open(0, TIMEOUT).is_err(), "the meeting's stream passes for a granted one");
     println!();
     Ok(())
 }
