@@ -9,7 +9,6 @@ use core::time::Duration;
 use kernel_verbs_abi::mailbox::REASON_BYTES;
 
 use crate::Error;
-use crate::clock::Deadline;
 use crate::clock::Instant;
 use crate::platform::{Platform, mailbox_lines};
 use crate::reactor::{Reactor, STOP_BIT, Subscription, Trigger, Waiter};
@@ -47,11 +46,6 @@ impl Device {
     #[inline(always)]
     pub fn is_lost(&self) -> bool {
         self.mailbox.is_lost() || self.gave_up.load(Relaxed)
-    }
-
-    /// The end of a wait for the proxy. A traced guest also waits for whoever reads its trace.
-    pub fn deadline_for_proxy(&self, timeout: Duration) -> Deadline {
-        if self.mailbox.is_traced().load(Relaxed) == 0 { timeout.into() } else { Deadline::NEVER }
     }
 
     #[cold]

@@ -8,6 +8,7 @@ use core::ops::Deref;
 use core::ptr;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU64};
+use core::time::Duration;
 
 use kernel_verbs_abi::Handle;
 use kernel_verbs_abi::command::{Command, tail_offset};
@@ -16,6 +17,7 @@ use kernel_verbs_abi::sleep::Activity;
 use kernel_verbs_abi::verbs::Errno;
 use zerocopy::{FromZeros, IntoBytes};
 
+use crate::clock::Deadline;
 use crate::device::{Device, REPLY_TIMEOUT};
 use crate::in_use::InUse;
 use crate::mutex::Mutex;
@@ -95,6 +97,11 @@ impl Link {
     pub fn get() -> Result<&'static Self> {
         let hint = "the runtime has not called kernel_verbs::attach";
         Self::attached().ok_or_else(|| Error::verb("handshake", Errno::ENODEV, hint))
+    }
+
+    /// The end of a wait for the proxy. A traced guest also waits for whoever reads its trace.
+    pub fn deadline_for_proxy(&self, timeout: Duration) -> Deadline {
+        if self.mailbox.is_traced().load(Relaxed) == 0 { timeout.into() } else { Deadline::NEVER }
     }
 
     pub fn ring_doorbell(&self) {
