@@ -133,7 +133,7 @@ impl Cpu {
     /// Makes interrupts do no more than end a halt.
     pub fn take_interrupts_as_idle(&self) {
         // SAFETY: the stack serves only this, and such a handler needs six words of it.
-        unsafe { self.take_interrupts(self.idle_stack_top(), return_from_interrupt) };
+        unsafe { self.take_interrupts(self.idle_stack_top(), end_halt) };
     }
 
     pub fn takes_interrupts_as_idle(&self) -> bool {
@@ -150,10 +150,27 @@ pub(super) unsafe extern "C" fn return_from_interrupt() {
     naked_asm!("iretq")
 }
 
+/// Returns into [`wait_for_interrupt`], behind its `hlt`. No interrupt should come between `sti` and
+/// `hlt`, but one does where KVM itself runs on an emulated processor, and would then be slept through.
+#[unsafe(naked)]
+unsafe extern "C" fn end_halt() {
+    naked_asm!(
+        "push rax",
+        "mov rax, [rsp + 8]",
+        "cmp byte ptr [rax], {hlt}",
+        "jne 2f",
+        "inc qword ptr [rsp + 8]",
+        "2:",
+        "pop rax",
+        "iretq",
+        hlt = const 0xf4,
+    )
+}
+
 /// Halts the processor until an interrupt has been handled. Interrupts are off before and after.
 ///
 /// One that comes while they are off waits in the APIC, and ends the next halt at once.
 pub(super) fn wait_for_interrupt() {
-    // SAFETY: the handlers change no register. `sti` takes effect only once `hlt` has begun.
+    // SAFETY: the handlers change no register.
     unsafe { asm!("sti", "hlt", "cli") };
 }

@@ -95,6 +95,7 @@ pub fn build_everything() -> PathBuf {
     crate::awkward::directory();
     crate::c_program("verbs");
     crate::plain_c_program("system_calls", &[]);
+    crate::plain_c_program("tcp_rounds", &[]);
     build_images(&["--bins"]);
     image_build::image_dir(&target_dir())
 }

@@ -225,3 +225,15 @@ fn an_image_links_nothing_of_the_linux_layer() {
         assert!(layer.contains(module) && !hello.contains(module), "{module}");
     }
 }
+
+#[test]
+#[ignore = "needs kvm"]
+fn no_interrupt_is_slept_through_under_kvm() {
+    let program = plain_c_program("tcp_rounds", &[]);
+    let guests = [(); 3].map(|()| {
+        let port = free_port();
+        let grants = format!("--listen 127.0.0.1:{port} --connect 127.0.0.1:{port}");
+        start!("run -d soft0 --cpus 2 --accel kvm {grants} {program} -- {port}")
+    });
+    guests.into_iter().for_each(|guest| _ = guest.finish().success());
+}
