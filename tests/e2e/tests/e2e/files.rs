@@ -201,9 +201,10 @@ fn a_guest_overwrites_no_earlier_output_and_leaves_no_set_id_bit() {
 
 #[test]
 fn input_after_another_threads_short_read_is_a_new_edge() {
+    let root = tree(&[]);
     let mut shell = Command::new("sh");
     let script = r#"mkfifo back
         for _ in 1 2 3; do echo line; read -r _; sleep 0.2; done <back | "$0" run "$1" -- edges >back"#;
     shell.args(["-ec", script]).arg(binary()).arg(plain_c_program("streams", &[]));
-    run(shell.current_dir(&tree(&[]))).success();
+    run(shell.current_dir(&root)).success();
 }
