@@ -32,7 +32,9 @@ fn follow(mut shell: Command, blocks: impl IntoIterator<Item = [String; 3]>) {
             _ => {}
         }
     }
-    shell.args(["-ec", &script]).env_remove("CARGO_TARGET_DIR");
+    // A reader has cargo's defaults, and needs the debug information that CI switches off.
+    shell.env_remove("CARGO_TARGET_DIR").env_remove("CARGO_PROFILE_DEV_DEBUG");
+    shell.args(["-ec", &script]);
     shell.env("PATH", path_with(binary().parent().unwrap()));
     let finished = run(&mut shell).success();
     assert!(!expected.is_empty() && finished.stdout == expected, "{expected}\n{finished}");
