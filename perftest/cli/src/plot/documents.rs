@@ -251,6 +251,10 @@ pub fn read_csv(text: &str, failures: &mut Vec<String>) -> Result<Option<Vec<Swe
             names.len()
         );
         let flat: Map<_, _> = names.iter().cloned().zip(cells.into_iter().map(cell)).collect();
+        ensure!(
+            flat.get("test").and_then(Value::as_str).is_some_and(|test| test.contains('_')),
+            "line {line} names no test: remove the lines that --csv did not write, such as totals"
+        );
         let part = |prefix: &str| -> Map<_, _> {
             flat.iter()
                 .filter_map(|(name, value)| {

@@ -67,6 +67,7 @@ fn a_file_that_cannot_be_plotted_is_refused_with_its_cause() {
         (TABLE.replace("2.50", "2,50"), "line 4"),
         (r#"{"format": 99}"#.into(), "format 99"),
         ("{\"test\": ".into(), "--json"),
+        ("format,test,bytes,t_typical_us\n1,write_lat,2,1.5\n2,,4,3.0\n".into(), "such as totals"),
     ] {
         plot(&[("file", contents.as_bytes())]).unwrap_err().fails(2, cause);
     }
