@@ -200,12 +200,50 @@ static void crowd(void) {
     }
 }
 
+static long nanoseconds(struct timespec time) {
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static long by_system_call(clockid_t clock) {
+    struct timespec time = {0};
+    syscall(SYS_clock_gettime, clock, &time);
+    return nanoseconds(time);
+}
+
+// After Ctrl-C, libc reads each clock between two system calls that read it too.
+static void compare_clocks(void) {
+    sigset_t wanted;
+    sigemptyset(&wanted);
+    sigaddset(&wanted, SIGINT);
+    sigprocmask(SIG_BLOCK, &wanted, NULL);
+    puts("ready");
+    fflush(stdout);
+    sigwaitinfo(&wanted, NULL);
+
+    for (clockid_t clock = CLOCK_REALTIME; clock <= CLOCK_BOOTTIME; clock++) {
+        struct timespec time = {0};
+        long before = by_system_call(clock);
+        clock_gettime(clock, &time);
+        if (before <= nanoseconds(time) && nanoseconds(time) <= by_system_call(clock)) {
+            printf("clock %d agrees\n", clock);
+        }
+    }
+    struct timeval day = {0};
+    long before = by_system_call(CLOCK_REALTIME) / 1000;
+    gettimeofday(&day, NULL);
+    long microseconds = day.tv_sec * 1000000 + day.tv_usec;
+    if (before <= microseconds && microseconds <= by_system_call(CLOCK_REALTIME) / 1000) {
+        puts("the time of day agrees");
+    }
+}
+
 int main(int count, char **arguments) {
     const char *name = count > 1 ? arguments[1] : "";
     char *volatile nowhere = (char *)0x1234;
 #define CASE(text) if (strcmp(name, text) == 0)
     CASE("unserved") unserved();
     CASE("sockets") sockets(atoi(arguments[2]));
+    CASE("clocks") compare_clocks();
     CASE("escape") escape();
     CASE("threads") protect_under_a_thread(), signal_into_a_handler(), delete_a_timer(), crowd();
     CASE("mapped") strcpy(mmap(NULL, 4, PROT_WRITE, MAP_SHARED, open("file", O_RDWR), 0), "new");

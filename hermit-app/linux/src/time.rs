@@ -21,6 +21,11 @@ pub fn set_real_time(now: Duration) {
     BOOT_TIME.call_once(|| now.saturating_sub(Clock::Monotonic.now()));
 }
 
+/// How far the real time is ahead of the monotonic clock.
+pub fn boot_time() -> Duration {
+    *BOOT_TIME.wait()
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Clock {
     Real,
@@ -64,7 +69,7 @@ impl Clock {
 
     pub fn now(self) -> Duration {
         match self {
-            Self::Real => *BOOT_TIME.wait() + Self::Monotonic.now(),
+            Self::Real => boot_time() + Self::Monotonic.now(),
             Self::Monotonic => duration_of(Instant::now().ticks()),
             Self::Process => duration_of(thread::total_ticks()),
             Self::Thread(id) => {

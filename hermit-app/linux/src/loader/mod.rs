@@ -3,6 +3,7 @@
 
 mod object;
 mod stack;
+mod vdso;
 
 use alloc::boxed::Box;
 use alloc::string::String;
@@ -20,9 +21,10 @@ use crate::program::USER;
 use crate::system::fill_random;
 use crate::time::CLOCK_TICKS_PER_SECOND;
 
-/// Where a position-independent program goes, and its interpreter. They are the same in each run.
+/// Where a position-independent program goes, its interpreter and the vDSO. No run differs.
 const PROGRAM: usize = hermit_app_abi::linux::PROGRAM_ADDRESS as usize;
 const INTERPRETER: usize = 0x7f80_0000_0000;
+const VDSO: usize = INTERPRETER - PAGE_BYTES;
 
 /// Gives the state in which the first thread starts.
 pub fn load(path: &str, arguments: &[&str], environment: &[String]) -> Result<Context, LoadError> {
@@ -37,6 +39,7 @@ pub fn load(path: &str, arguments: &[&str], environment: &[String]) -> Result<Co
     let (mailbox, doorbell) = device_addresses();
     memory::show_device_page(mailbox);
     memory::show_device_page(doorbell);
+    vdso::map(VDSO)?;
 
     let mut stack = Stack::new(program.stack_protection)?;
     let mut random = [0; 16];
@@ -50,6 +53,7 @@ pub fn load(path: &str, arguments: &[&str], environment: &[String]) -> Result<Co
         (aux::AT_EXECFN, stack.push_string(path.as_bytes())?),
         (aux::AT_PLATFORM, stack.push_string(b"x86_64")?),
         (aux::AT_RANDOM, stack.push_string(&random)?),
+        (aux::AT_SYSINFO_EHDR, VDSO),
         (aux::AT_PAGESZ, PAGE_BYTES),
         (aux::AT_CLKTCK, CLOCK_TICKS_PER_SECOND),
         (aux::AT_HWCAP, __cpuid(1).edx as usize),

@@ -18,7 +18,7 @@ use crate::files::HostFile;
 use crate::memory::{Backing, Contents, END, PAGE_BYTES, Protection, Region, SPACE};
 use crate::user;
 
-const FILE_HEADER_BYTES: usize = 64;
+pub const FILE_HEADER_BYTES: usize = 64;
 pub const PROGRAM_HEADER_BYTES: usize = 56;
 const PAGE: u64 = PAGE_BYTES as u64;
 

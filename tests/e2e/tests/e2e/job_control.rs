@@ -31,6 +31,25 @@ fn guests_stop_with_the_launcher_and_their_clocks_stand_still() {
 }
 
 #[test]
+fn libc_reads_a_unikernels_clocks_with_no_system_call_also_after_a_stop() {
+    for flags in [&[][..], &["-static-pie"]] {
+        let program = plain_c_program("unikernel", flags);
+        let mut running = start!("run -d soft0 --trace {program} -- clocks");
+        running.wait_for("ready");
+        running.signal(Signal::TSTP);
+        eventually("the launcher is stopped", || is_stopped(running.id()));
+        thread::sleep(Duration::from_millis(500));
+        running.signal(Signal::CONT);
+        running.signal(Signal::INT);
+        let finished = running.finish();
+        assert_eq!(finished.stdout.matches(" agrees\n").count(), 9, "{finished}");
+        // The program makes two calls around each reading, and libc one for each clock of CPU time.
+        assert_eq!(finished.stderr.matches(": clock_gettime(").count(), 2 * 9 + 2, "{finished}");
+        assert!(!finished.stderr.contains(": gettimeofday("), "{finished}");
+    }
+}
+
+#[test]
 fn a_stop_during_the_attach_does_no_harm() {
     let service = Service::start("-d soft0");
     service.process.signal(Signal::STOP);
