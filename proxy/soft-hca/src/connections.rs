@@ -1,6 +1,7 @@
 //! The connection manager. soft0 has no IP network: an address is wherever a guest listens at it,
 //! and every address resolves at once.
 
+mod held;
 mod ports;
 mod table;
 
@@ -50,6 +51,14 @@ impl SoftHca {
         let outcome = change(&mut self.connections);
         self.completions.progress.events.append(&mut self.connections.wake_ups);
         outcome
+    }
+
+    /// Rejects one request whose server has not listened in time.
+    #[cold]
+    pub(crate) fn expire_held_request(&mut self) {
+        if let Some(id) = self.connections.held.first_overdue() {
+            self.change_connections(|connections| connections.deliver_request(id));
+        }
     }
 }
 
@@ -120,6 +129,9 @@ impl ConnectionManager for SoftHca {
         let (space, binding) = (own.shared.port_space, own.binding(id, address));
         self.connections.ports.update(space, Binding { listens: true, ..binding })?;
         self.connections.id(id).state = State::Listening { backlog };
+        while let Some(client) = self.connections.held.oldest_at((space, address.port())) {
+            self.change_connections(|connections| connections.deliver_request(client));
+        }
         Ok(())
     }
 

@@ -293,10 +293,13 @@ impl Device for SoftHca {
         if !self.scheduler.is_idle() || !self.completions.qps_to_fail.is_empty() {
             self.completions.progress.busy |= self.run_queued();
         }
+        if !self.connections.held.is_empty() {
+            self.expire_held_request();
+        }
         &mut self.completions.progress
     }
 
     fn next_timer(&self) -> Option<Duration> {
-        self.scheduler.next_timer()
+        self.scheduler.next_timer().into_iter().chain(self.connections.held.next_timer()).min()
     }
 }

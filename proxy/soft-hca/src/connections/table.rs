@@ -6,6 +6,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use slab::Slab;
 use univerbs_device::*;
 
+use super::held::HeldRequests;
 use super::ports::{Binding, Ports};
 use crate::port::{self, MAX_RD_ATOMIC, PSN_MASK, check_range};
 
@@ -49,6 +50,8 @@ pub struct Id {
     pub ack_timeout: Option<u8>,
     pub reuse_address: bool,
     pub af_only: bool,
+    /// A client's request and its private data, until they reach a listener.
+    request: Option<(Remote, Vec<u8>)>,
 }
 
 /// What the peer said in its request or acceptance.
@@ -81,6 +84,7 @@ impl Id {
             ack_timeout: None,
             reuse_address: false,
             af_only: false,
+            request: None,
         }
     }
 
@@ -130,6 +134,7 @@ impl Id {
 pub struct Connections {
     ids: Slab<Id>,
     pub(super) ports: Ports,
+    pub held: HeldRequests,
     /// The wake-ups that the call in progress has caused.
     pub(super) wake_ups: Vec<Event>,
 }
@@ -172,6 +177,9 @@ impl Connections {
             (Step::ACCEPT, State::Requested, Some(client)) => self.accept(id, client, param)?,
             (Step::ESTABLISH, State::Responded, Some(server)) => {
                 own.state = State::Established;
+                if let Id { guest, peer_address: Some(address), .. } = *own {
+                    self.held.add_connection(guest, address, id);
+                }
                 self.advance(server, State::Established, CmEventKind::ESTABLISHED);
             }
             // Linux cannot tell that the client of a UDP request has left, and answers it all the same.
@@ -200,6 +208,7 @@ impl Connections {
 
     pub(super) fn destroy(&mut self, id: CmId) {
         self.release_port(id);
+        self.held.release(id);
         self.end(id, &[]);
         let requests = self.ids.remove(id.index()).shared.into_requests();
         requests.for_each(|request| self.destroy(request));
@@ -227,19 +236,36 @@ impl Connections {
         let remote = self.as_remote(id, param)?;
         let client = self.id(id);
         (client.state, client.retry_count) = (State::Connecting, remote.param.retry_count);
+        client.request = Some((remote, param.private_data.to_vec()));
+        let (space, server) = (client.shared.port_space, client.peer_address);
+        match server {
+            Some(to)
+                if self.ports.listener_at(space, to).is_none()
+                    && self.held.is_connected(remote.guest, to) =>
+            {
+                self.held.hold(id, (space, to.port()))
+            }
+            _ => self.deliver_request(id),
+        }
+        Ok(())
+    }
+
+    /// Hands the request of `id` to its listener, or rejects it.
+    pub(super) fn deliver_request(&mut self, id: CmId) {
+        self.held.release(id);
+        let client = self.id(id);
+        let Some((remote, private_data)) = client.request.take() else { return };
         let Id { local_address, peer_address, retry_count, type_of_service, .. } = *client;
         let space = client.shared.port_space;
 
         let Some(listener_id) = peer_address.and_then(|to| self.ports.listener_at(space, to))
         else {
-            self.reject(id, RejectReason::NO_LISTENER, &[]);
-            return Ok(());
+            return self.reject(id, RejectReason::NO_LISTENER, &[]);
         };
         let listener = self.id(listener_id);
         let waiting = listener.shared.events.len();
         if matches!(listener.state, State::Listening { backlog } if waiting >= backlog as usize) {
-            self.reject(id, RejectReason::BY_THE_PEER, &[]);
-            return Ok(());
+            return self.reject(id, RejectReason::BY_THE_PEER, &[]);
         }
         let server = Id {
             state: State::Requested,
@@ -251,12 +277,10 @@ impl Connections {
             type_of_service,
             ..Id::new(CmIdState::new(listener.shared.context, space, None), listener.guest)
         };
-        let event =
-            server.event_for(CmEventKind::CONNECT_REQUEST, 0, Step::CONNECT, param.private_data);
+        let event = server.event_for(CmEventKind::CONNECT_REQUEST, 0, Step::CONNECT, &private_data);
         let request = Some(self.insert(server));
         self.id(id).peer = request;
         self.queue(listener_id, QueuedCmEvent { request, ..event });
-        Ok(())
     }
 
     fn accept(&mut self, id: CmId, client_id: CmId, param: &StepParam<'_>) -> Result<()> {
@@ -295,6 +319,11 @@ impl Connections {
         let state = std::mem::replace(&mut own.state, State::Ended);
         let Some(peer) = own.peer.take() else { return };
         self.id(peer).peer = None;
+        for end in [id, peer] {
+            if let Id { guest, peer_address: Some(address), .. } = *self.id(end) {
+                self.held.remove_connection(guest, address, end);
+            }
+        }
         match state {
             State::Established => self.advance(peer, State::Ended, CmEventKind::DISCONNECTED),
             State::Connecting => self.reject(peer, RejectReason::GAVE_UP, &[]),
