@@ -1,5 +1,5 @@
-//! A server may close its listener, tell its client to connect again, and only then listen anew.
-//! perftest does with `-R`, and relies on the request being slower than the new listener.
+//! A server may tell its client to connect, and only then listen. qperf 0.4.11 has bound its port by
+//! then. perftest with `-R` has not, but its client has an earlier connection to that port.
 
 use std::net::SocketAddr;
 
@@ -86,6 +86,18 @@ fn requests_of_a_connected_client_reach_the_next_listener_in_order() -> Result<(
 }
 
 #[test]
+fn a_request_for_a_bound_address_reaches_it_once_it_listens() -> Result<()> {
+    let mut peers = Peers::new()?;
+    let bound = peers.device.create_id(peers.server, PortSpace::TCP, Cookie(0))?;
+    peers.device.bind_addr(bound, ([0; 4], PORT + 1).into())?;
+    let id = peers.connect(peers.client, PortSpace::TCP, PORT + 1, &[])?;
+    assert!(peers.events(id).is_empty() && peers.events(bound).is_empty());
+    peers.device.listen(bound, 1)?;
+    assert_eq!(peers.events(bound)[0].record.kind, CmEventKind::CONNECT_REQUEST);
+    Ok(())
+}
+
+#[test]
 fn a_request_is_rejected_if_no_listener_comes() -> Result<()> {
     let mut peers = Peers::new()?;
     let id = peers.connect(peers.client, PortSpace::TCP, PORT, &[])?;
@@ -101,6 +113,8 @@ fn a_request_is_rejected_if_no_listener_comes() -> Result<()> {
 fn every_other_request_is_rejected_at_once() -> Result<()> {
     let mut peers = Peers::new()?;
     let stranger = peers.device.open(GuestId(2))?;
+    let elsewhere = peers.device.create_id(peers.server, PortSpace::TCP, Cookie(0))?;
+    peers.device.bind_addr(elsewhere, ([192, 0, 2, 2], PORT + 1).into())?;
     for (from, port) in [(stranger, PORT), (peers.client, PORT + 1)] {
         let id = peers.connect(from, PortSpace::TCP, port, &[])?;
         assert!(peers.is_told_of_no_listener(id));

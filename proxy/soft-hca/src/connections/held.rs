@@ -1,7 +1,7 @@
-//! Requests that wait for their server to listen again.
+//! Requests that wait for their server to listen.
 //!
-//! A server may close its listener, tell a connected client to connect once more, and only then
-//! listen anew. On a fabric the request is slow enough for that. Here it would often come first.
+//! A server may tell its client to connect, and only then listen. On a fabric the request is
+//! usually slow enough for that. Here it would often come first.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
@@ -34,7 +34,6 @@ impl HeldRequests {
         self.connections.remove(&(client, server, id));
     }
 
-    /// Only such a client's requests are held. Others hear at once that nothing listens.
     pub fn is_connected(&self, client: GuestId, server: SocketAddr) -> bool {
         let any_id = (client, server, CmId(0))..=(client, server, CmId(u32::MAX));
         self.connections.range(any_id).next().is_some()

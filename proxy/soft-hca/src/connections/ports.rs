@@ -24,6 +24,15 @@ pub struct Binding {
 }
 
 impl Binding {
+    fn has_family_of(&self, address: SocketAddr) -> bool {
+        self.address.is_ipv4() == address.is_ipv4()
+    }
+
+    fn covers(&self, address: SocketAddr) -> bool {
+        let ip = self.address.ip();
+        ip == address.ip() || ip.is_unspecified() && (self.has_family_of(address) || !self.af_only)
+    }
+
     fn conflicts_with(&self, other: &Self) -> bool {
         let [ours, theirs] = [self, other].map(|binding| binding.address.ip());
         let shares = |binding: &Self| binding.reuse_address && !binding.listens;
@@ -80,13 +89,14 @@ impl Ports {
 
     /// The listener at `address`, or else one at a wildcard that covers it.
     pub fn listener_at(&self, space: PortSpace, address: SocketAddr) -> Option<CmId> {
-        let same_family = |binding: &Binding| binding.address.is_ipv4() == address.is_ipv4();
-        let covers = |binding: &&Binding| {
-            let ip = binding.address.ip();
-            ip == address.ip() || ip.is_unspecified() && (same_family(binding) || !binding.af_only)
-        };
-        let listeners = self.at(space, address.port()).filter(|binding| binding.listens);
-        listeners.filter(covers).max_by_key(|binding| same_family(binding)).map(|found| found.id)
+        self.at(space, address.port())
+            .filter(|binding| binding.listens && binding.covers(address))
+            .max_by_key(|binding| binding.has_family_of(address))
+            .map(|found| found.id)
+    }
+
+    pub fn is_bound(&self, space: PortSpace, address: SocketAddr) -> bool {
+        self.at(space, address.port()).any(|binding| binding.covers(address))
     }
 
     fn at(&self, space: PortSpace, port: u16) -> impl Iterator<Item = &Binding> {

@@ -239,15 +239,18 @@ impl Connections {
         client.request = Some((remote, param.private_data.to_vec()));
         let (space, server) = (client.shared.port_space, client.peer_address);
         match server {
-            Some(to)
-                if self.ports.listener_at(space, to).is_none()
-                    && self.held.is_connected(remote.guest, to) =>
-            {
+            Some(to) if self.may_listen_soon(space, to, remote.guest) => {
                 self.held.hold(id, (space, to.port()))
             }
             _ => self.deliver_request(id),
         }
         Ok(())
+    }
+
+    /// Whether nothing listens at `address`, though a server shows that it is there.
+    fn may_listen_soon(&self, space: PortSpace, address: SocketAddr, client: GuestId) -> bool {
+        self.ports.listener_at(space, address).is_none()
+            && (self.ports.is_bound(space, address) || self.held.is_connected(client, address))
     }
 
     /// Hands the request of `id` to its listener, or rejects it.
