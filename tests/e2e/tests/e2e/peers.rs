@@ -185,7 +185,8 @@ pub fn wait_for_listener(port: u16) {
         has_tcp_listener(port)
             || run(Command::new("rdma").args(["resource", "show", "cm_id"]))
                 .stdout
-                .contains(&format!(":{port} "))
+                .lines()
+                .any(|id| id.contains("state LISTEN") && id.contains(&format!(":{port} ")))
     });
 }
 
