@@ -62,7 +62,8 @@ impl Site {
         let mut server = self.start(server);
         self.wait_until_it_listens(&mut server);
         let client = self.start(client).finish();
-        assert!(client.status.success(), "{client}\n--- the server\n{}", server.stderr());
+        let of_server = server.stdout() + &server.stderr();
+        assert!(client.status.success(), "{client}\n--- the server\n{of_server}");
         server.finish().success();
         eventually("the log has the sends", || self.sends().iter().sum::<u64>() >= before + sends);
         client
