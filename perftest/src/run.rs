@@ -148,6 +148,7 @@ impl<'a, 'b> Run<'a, 'b> {
         let watches_clock = self.until.is_some() || settings.kind == Kind::Bandwidth;
         let (mut silence, mut looked) = (Duration::ZERO, Instant::now());
         let longest_pause = (looked + LONGEST_PAUSE).ticks() - looked.ticks();
+        let mut peer_left_at = None;
         loop {
             if watches_clock {
                 let (before, now) = (looked, Instant::now());
@@ -160,6 +161,9 @@ impl<'a, 'b> Run<'a, 'b> {
                 }
                 if self.until.is_some() {
                     self.check_peer(Duration::MAX)?;
+                } else if settings.transport != Transport::Rc && self.peer_has_left() {
+                    // Sends of UC and UD go on succeeding, so no silence would come.
+                    self.check_peer(now - *peer_left_at.get_or_insert(now))?;
                 }
                 if is_due {
                     self.advance(ends);
@@ -214,13 +218,16 @@ impl<'a, 'b> Run<'a, 'b> {
         }
     }
 
+    #[inline(always)]
+    fn peer_has_left(&self) -> bool {
+        self.bench.peer.as_ref().is_some_and(|peer| peer.has_left())
+    }
+
     /// Fails if the peer has left too early. The ends of a timed run stop by their own clocks, so
     /// the peer may leave a little before we finish.
     #[inline(always)]
     fn check_peer(&self, silence: Duration) -> Result<()> {
-        if !self.bench.peer.as_ref().is_some_and(|peer| peer.has_left())
-            || silence < PEER_EXIT_GRACE
-        {
+        if !self.peer_has_left() || silence < PEER_EXIT_GRACE {
             return Ok(());
         }
         let closing = self.until.is_some_and(|until| {

@@ -114,6 +114,21 @@ fn ends_that_differ_both_name_the_field_and_its_values() {
 }
 
 #[test]
+fn a_client_whose_sends_cannot_fail_stops_when_its_server_dies() {
+    for line in ["bw send -c UD", "bw write -c UC"] {
+        let (service, line) = (Service::start("-d soft0"), format!("{line} -s 8 -n 100000000"));
+        let [server, client] = pair(&service, &line, &line);
+        eventually("the traffic runs", || {
+            let status = service.status();
+            let mut guests = status["guests"].as_array().unwrap().iter();
+            guests.any(|guest| guest["traffic"]["sends"].as_u64() > Some(10_000))
+        });
+        server.signal(Signal::KILL);
+        client.finish().fails(1, "the peer closed the connection during the traffic");
+    }
+}
+
+#[test]
 fn a_peer_that_dies_in_the_traffic_is_named() {
     let service = Service::start("-d soft0");
     for line in [
