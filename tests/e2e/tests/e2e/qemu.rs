@@ -88,7 +88,11 @@ fn a_signal_that_ends_a_guest_is_named() {
             (Signal::INT, "SIGINT"),
             (Signal::KILL, "SIGKILL"),
         ] {
-            let mut running = start!("run @runtime-probe -d soft0 --guest {guest} -- hang");
+            let line = command(&format!("run @runtime-probe -d soft0 --guest {guest} -- hang"));
+            // If the tests run under `nohup`, the guest would inherit that SIGHUP is ignored.
+            let mut env = Command::new("env");
+            let mut running =
+                spawn(env.arg("--default-signal").arg(binary()).args(line.get_args()));
             running.wait_for("ready");
             kill_process(Pid::from_raw(running.children()[0] as i32).unwrap(), signal).unwrap();
             let finished = running.finish().fails(1, name);
