@@ -80,7 +80,8 @@ fn the_server_of_an_endless_run_says_that_its_client_has_left() {
 fn a_server_notices_a_client_that_dies_between_its_connections() {
     let (service, line) =
         (Service::start("-d soft0"), "bw write -R -q 2000 -s 8 -t 1 -n 100000000");
-    let named = (0..5).filter(|_| {
+    // About every other kill falls into a handshake instead, and is reported as its failure.
+    let named = (0..100).any(|_| {
         let [server, client] = pair(&service, line, line);
         let guests = || service.status()["guests"].as_array().unwrap().clone();
         eventually("they are connecting", || {
@@ -92,7 +93,7 @@ fn a_server_notices_a_client_that_dies_between_its_connections() {
         service.holdings();
         server.stderr.contains("during set-up")
     });
-    assert!(named.count() > 0, "no kill fell between two connections");
+    assert!(named, "no kill fell between two connections");
 }
 
 #[test]
