@@ -49,7 +49,7 @@ fn measure(bench: &Bench<'_>, ends: &[Endpoint]) -> Result<()> {
         {
             row.remote = peer.exchange_summary(&last, settings.gbits)?.rates;
         }
-        bench.report([Record::Bandwidth(row)]);
+        bench.report_row(Record::Bandwidth(row));
         if stop_requested() {
             return Ok(());
         } else if meets && settings.verb == Verb::Send {

@@ -94,7 +94,7 @@ fn report(bench: &Bench<'_>, window: Window, samples: &mut Samples) {
         found.p999,
     ]
     .map(seconds);
-    bench.report([Record::Latency(LatencyRow {
+    bench.report_row(Record::Latency(LatencyRow {
         window,
         min,
         max,
@@ -103,5 +103,5 @@ fn report(bench: &Bench<'_>, window: Window, samples: &mut Samples) {
         deviation,
         p99,
         p999,
-    })]);
+    }));
 }

@@ -28,6 +28,9 @@ use crate::{
 /// order or after its completion.
 const PLACEMENT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The time that the host gets to read the port's counters after a row.
+const COUNTER_PAUSE: Duration = Duration::from_millis(100);
+
 type Output<'a> = &'a mut dyn FnMut(&[u8]);
 
 /// What the ends of one guest share.
@@ -111,6 +114,14 @@ impl Bench<'_> {
             }
         }
         self.out.borrow_mut()(&bytes);
+    }
+
+    /// Sends the last record of a size to the host.
+    pub fn report_row(&self, row: Record) {
+        self.report([row]);
+        if self.settings.pauses_after_rows {
+            pause(COUNTER_PAUSE, || false);
+        }
     }
 
     /// Fails if the figures of `window` would mislead. Those after Ctrl-C are given as they are.

@@ -149,7 +149,9 @@ pub struct Settings {
     pub prefers_ipv6_gid: bool,
     pub no_enhanced_reorder: bool,
     pub flow_label_count: u8,
-    pub reserved: [u8; 2],
+    /// The host reads the port's counters between two sizes (`-W`).
+    pub pauses_after_rows: bool,
+    pub reserved: u8,
     pub mgid: Gid,
     pub flow_labels: [u32; MAX_FLOW_LABELS],
 }

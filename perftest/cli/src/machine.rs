@@ -2,7 +2,8 @@
 
 use std::fs;
 use std::path::{Component, Path, PathBuf};
-use std::time::SystemTime;
+use std::thread;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 
@@ -61,6 +62,9 @@ impl CpuTimes {
     }
 }
 
+/// Linux caches a port's `hw_counters` for 10 ms, and up to a tick of its clock longer.
+const COUNTER_LIFESPAN: Duration = Duration::from_millis(25);
+
 /// The counters of `-W`, which are files in the port's directory in sysfs.
 pub struct Counters(Vec<(PathBuf, u64)>);
 
@@ -78,6 +82,9 @@ impl Counters {
 
     /// How much each has risen since the last call.
     pub fn changes(&mut self) -> Result<Vec<f64>> {
+        if !self.0.is_empty() {
+            thread::sleep(COUNTER_LIFESPAN);
+        }
         let change = |(path, last): &mut (PathBuf, u64)| {
             let read = || anyhow::Ok(fs::read_to_string(&*path)?.trim().parse::<u64>()?);
             let now = read()

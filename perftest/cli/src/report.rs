@@ -107,9 +107,11 @@ impl<'a> Report<'a> {
     }
 
     /// Begins a boot, in which the end that reports has these `settings`.
-    pub fn begin_boot(&mut self, settings: Settings) {
+    pub fn begin_boot(&mut self, settings: Settings) -> Result<()> {
         self.boot = Boot::new(settings, self.run.rows.len());
         self.boots.0 += 1;
+        // The counters start here, because the guest begins its traffic without waiting for us.
+        self.counters.changes().map(drop)
     }
 
     /// Ends a boot whose guests have given `status`. It fails if they claim success without all rows.
@@ -171,7 +173,6 @@ impl<'a> Report<'a> {
                 if self.boot.settings.transport == Transport::Ud {
                     self.boot.settings.size = self.boot.settings.size.min(connected.mtu);
                 }
-                self.counters.changes()?;
                 // A passive end has no window, and counts from here.
                 self.open_window();
                 if is_first {

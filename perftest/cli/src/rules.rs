@@ -143,7 +143,8 @@ fn settle_boot(
         prefers_ipv6_gid: flags.ipv6,
         no_enhanced_reorder: flags.no_enhanced_reorder,
         flow_label_count: flags.flow_label.len() as u8,
-        reserved: [0; 2],
+        pauses_after_rows: flags.all && !flags.report_counters.is_empty(),
+        reserved: 0,
         mgid: flags.mgid.map(Into::into).unwrap_or_default(),
         flow_labels: std::array::from_fn(|index| flags.flow_label.get(index).copied().unwrap_or(0)),
     };

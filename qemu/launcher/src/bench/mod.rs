@@ -118,7 +118,7 @@ fn boot_all(
             return Ok(INTERRUPTED);
         }
         let (plans, host) = (plans?, host.take().map_or_else(|| Host::find(options), Ok)?);
-        report.begin_boot(ends[reporter]);
+        report.begin_boot(ends[reporter])?;
         // With the connection manager it is the guest that listens, and it says when.
         if !settings.has_cm_control() {
             report.announce_server();

@@ -269,13 +269,19 @@ fn a_sweep_against_a_stock_peer_on_rxe_goes_on_to_its_largest_size() {
 #[test]
 #[ignore = "needs rxe"]
 fn the_counters_of_rxe_are_reported() {
-    let line = "bw write -n 50 -s 512 -d rxe0 --guest process --json -W";
-    let report = univerbs!("{line} hw_counters/sent_pkts").success().json();
-    assert!(
-        report["results"][0]["counters"]["hw_counters/sent_pkts"].as_u64() >= Some(50),
-        "{report}"
-    );
-    univerbs!("{line} hw_counters/none").fails(1, "cannot read the counter");
+    let (common, counter) = ("-d rxe0 --guest process --json -W", "hw_counters/rdma_recvs");
+    for (line, rows, sends) in [("bw send -n 5 -a", 21, 5), ("lat send -n 5 --repeat 2", 1, 10)] {
+        let report = univerbs!("{line} {common} {counter}").success().json();
+        let results = report["results"].as_array().unwrap();
+        assert_eq!(results.len(), rows, "{report}");
+        // Other tests use the port too, so the count may be higher.
+        let mut counted = 0;
+        for (row, number) in results.iter().zip(1..) {
+            counted += row["counters"][counter].as_u64().unwrap();
+            assert!(counted >= number * sends, "row {number} of {report}");
+        }
+    }
+    univerbs!("bw write {common} hw_counters/none").fails(1, "cannot read the counter");
 }
 
 #[test]
