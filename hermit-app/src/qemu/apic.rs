@@ -24,6 +24,7 @@ const TIMER_DIVIDER: u32 = 0x3e0;
 const ENABLED: u32 = 1 << 8;
 const DIVIDE_BY_1: u32 = 0b1011;
 const ASSERT: u32 = 1 << 14;
+const TO_SELF: u32 = 1 << 18;
 const NMI: u32 = 0b100 << 8;
 const INIT: u32 = 0b101 << 8;
 const STARTUP: u32 = 0b110 << 8;
@@ -31,6 +32,8 @@ const STARTUP: u32 = 0b110 << 8;
 pub(super) const PROXY_VECTOR: u8 = 32;
 const TIMER_VECTOR: u8 = 33;
 const RESCHEDULE_VECTOR: u8 = 34;
+/// Does what an NMI is sent for, once interrupts are on.
+pub(super) const POSTPONED_NMI_VECTOR: u8 = 35;
 const SPURIOUS_VECTOR: u8 = 47;
 pub(super) const VECTORS: usize = 48;
 
@@ -102,6 +105,21 @@ pub(super) fn handler(vector: u8) -> unsafe extern "C" fn() {
         RESCHEDULE_VECTOR => acknowledge,
         _ => cpu::return_from_interrupt,
     }
+}
+
+/// Returns from an NMI, and leaves `POSTPONED_NMI_VECTOR` pending. That takes a single write, so it
+/// may come between the two of `send`.
+#[unsafe(naked)]
+pub(super) unsafe extern "C" fn postpone_nmi() {
+    naked_asm!(
+        "push rax",
+        "mov eax, {register}",
+        "mov dword ptr [rax], {command}",
+        "pop rax",
+        "iretq",
+        register = const BASE + COMMAND,
+        command = const TO_SELF | ASSERT | POSTPONED_NMI_VECTOR as u32,
+    )
 }
 
 #[unsafe(naked)]

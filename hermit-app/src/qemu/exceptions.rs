@@ -10,11 +10,14 @@ use x86_64::registers::control::Cr2;
 use x86_64::structures::DescriptorTablePointer;
 use x86_64::structures::idt::{Entry, ExceptionVector};
 
+use super::context::HAS_SCHEDULER;
 use super::{apic, cpu, stuck};
 use crate::types::{Fault, Handlers};
 
 pub(super) const EXCEPTIONS: usize = 32;
 const STUB_BYTES: usize = 8;
+const NMI: usize = ExceptionVector::NonMaskableInterrupt as usize;
+const POSTPONED_NMI: usize = apic::POSTPONED_NMI_VECTOR as usize;
 /// One bit for each exception that pushes an error code.
 pub(super) const HAS_ERROR_CODE: u32 = 0x6022_7d00;
 
@@ -44,6 +47,8 @@ pub(super) unsafe fn load_table() {
 pub(super) fn gate(vector: usize) -> Entry<()> {
     let stubs = exception_stubs as *const () as usize;
     let (handler, stack) = match vector {
+        NMI => (on_nmi as *const () as usize, cpu::EXCEPTION_STACK),
+        POSTPONED_NMI => (stubs + NMI * STUB_BYTES, cpu::EXCEPTION_STACK),
         ..EXCEPTIONS => (stubs + vector * STUB_BYTES, cpu::EXCEPTION_STACK),
         _ => (apic::handler(vector as u8) as usize, cpu::INTERRUPT_STACK),
     };
@@ -51,6 +56,21 @@ pub(super) fn gate(vector: usize) -> Entry<()> {
     // SAFETY: the handlers follow the interrupt convention, and every processor has both stacks.
     unsafe { entry.set_handler_addr(VirtAddr::new(handler as u64)).set_stack_index(stack) };
     entry
+}
+
+/// Where there is a scheduler, an NMI waits until interrupts are on. Until then a thread may be on its
+/// way to or from the run queue, where `stuck` would not find it.
+#[unsafe(naked)]
+unsafe extern "C" fn on_nmi() {
+    naked_asm!(
+        "cmp byte ptr [rip + {has_scheduler}], 0",
+        "jne {postpone}",
+        "jmp {stubs} + {offset}",
+        has_scheduler = sym HAS_SCHEDULER,
+        postpone = sym apic::postpone_nmi,
+        stubs = sym exception_stubs,
+        offset = const NMI * STUB_BYTES,
+    )
 }
 
 /// One stub of `STUB_BYTES` for each exception. Each pushes its vector and goes on to `report`.

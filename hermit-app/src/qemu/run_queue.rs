@@ -17,7 +17,7 @@ use crate::types::MAX_THREADS;
 /// The threads that wait for a fence wait on this address, which no futex has.
 const FENCE: usize = 0;
 
-/// Only schedulers wait for the lock, so its holder is never preempted.
+/// The lock is taken only with interrupts off, so its holder is never preempted.
 pub(super) static RUN_QUEUE: Once<Mutex<RunQueue>> = Once::new();
 
 /// A thread that is not running.
@@ -97,8 +97,9 @@ impl RunQueue {
         self.ready.push_back(task);
     }
 
-    pub fn tasks(&self) -> impl Iterator<Item = &Task> {
-        self.ready.iter().chain(self.waiting.iter().map(|waiter| &waiter.task))
+    /// Removes every thread, so that none of them runs again.
+    pub fn drain(&mut self) -> impl Iterator<Item = Task> {
+        self.ready.drain(..).chain(self.waiting.drain(..).map(|waiter| waiter.task))
     }
 
     pub fn has_ready(&self) -> bool {

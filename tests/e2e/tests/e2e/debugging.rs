@@ -33,31 +33,37 @@ fn a_panic_and_a_fault_have_a_backtrace_with_files_and_lines() {
     }
 }
 
-fn check_forced_guests(flags: &[&str]) {
+/// In `mode`, the main thread sleeps, and `threads` others hang in `function`.
+fn check_forced_guests(flags: &[&str], mode: &str, threads: usize, function: &str) {
     let mut guests: Vec<_> =
-        flags.iter().map(|it| start!("run @debug-probe {it} -- threads")).collect();
+        flags.iter().map(|it| start!("run @debug-probe {it} -- {mode}")).collect();
     for guest in &mut guests {
         guest.wait_for("ready");
-        // A thread that has not run yet has no function to show.
-        std::thread::sleep(std::time::Duration::from_millis(200));
         guest.signal(Signal::INT);
     }
     for forced in guests.into_iter().map(Running::finish) {
         let count = |words| forced.stderr.matches(words).count();
-        let counts = ["backtrace:", "::spin_for_ever\n", "::sleep_for_ever\n"].map(count);
-        assert_eq!((counts, forced.status.signal()), ([3, 2, 1], Some(2)), "{forced}");
+        let counts = ["backtrace:", &format!("::{function}\n"), "::sleep_for_ever\n"].map(count);
+        assert_eq!(counts, [threads + 1, threads, 1], "{forced}");
+        assert_eq!(forced.status.signal(), Some(2), "{forced}");
     }
 }
 
 #[test]
 fn a_guest_that_is_forced_shows_where_each_thread_hangs() {
-    check_forced_guests(&["--guest process", "--cpus 1", "--cpus 4"]);
+    let flags = ["--guest process", "--cpus 1", "--cpus 4"];
+    check_forced_guests(&flags, "threads", 2, "spin_for_ever");
+}
+
+#[test]
+fn a_guest_that_is_forced_shows_the_threads_that_are_being_switched() {
+    check_forced_guests(&["--cpus 1", "--cpus 2"], "yielding-threads", 3, "yield_for_ever");
 }
 
 #[test]
 #[ignore = "needs kvm"]
 fn a_guest_that_is_forced_shows_its_threads_under_kvm() {
-    check_forced_guests(&["--accel kvm"]);
+    check_forced_guests(&["--accel kvm"], "yielding-threads", 3, "yield_for_ever");
 }
 
 /// Starts `line` with `--gdb`, and then the command that it prints, with `commands`.

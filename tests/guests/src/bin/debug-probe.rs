@@ -26,6 +26,7 @@ fn main() -> Result<u8> {
         "no-receive" => send_without_a_receive()?,
         "many-qps" => hold_many_qps()?,
         "threads" => hang_on_three_threads(),
+        "yielding-threads" => hang_in_the_scheduler(),
         "deadline" => outlast_a_breakpoint(),
         "meet" => meet(job)?,
         "connect" => connect_to_rank_0(job)?,
@@ -99,6 +100,20 @@ fn spin_for_ever() {
 /// On one processor, one of the two that spin is preempted.
 fn hang_on_three_threads() {
     let _spinning = [thread::spawn(spin_for_ever), thread::spawn(spin_for_ever)];
+    println!("ready");
+    sleep_for_ever();
+}
+
+#[inline(never)]
+fn yield_for_ever() {
+    while black_box(true) {
+        thread::yield_now();
+    }
+}
+
+/// With fewer than three processors, each is between two threads most of the time.
+fn hang_in_the_scheduler() {
+    let _yielding = [(); 3].map(|()| thread::spawn(yield_for_ever));
     println!("ready");
     sleep_for_ever();
 }
