@@ -63,6 +63,7 @@ fn a_guest_that_is_forced_shows_the_threads_that_are_being_switched() {
 #[test]
 #[ignore = "needs kvm"]
 fn a_guest_that_is_forced_shows_its_threads_under_kvm() {
+    check_forced_guests(&["--accel kvm"], "threads", 2, "spin_for_ever");
     check_forced_guests(&["--accel kvm"], "yielding-threads", 3, "yield_for_ever");
 }
 
